@@ -1,0 +1,69 @@
+"""Prepare, compile and load large language models for AWS Neuron in bounded host memory.
+
+Names are imported on first use, so that `import neuron_loader` costs nothing inside vLLM's many processes.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from neuron_loader.errors import (
+    InputError,
+    MismatchError,
+    NeuronLoaderError,
+    ResourceError,
+    ToolchainError,
+    UnsupportedError,
+)
+from neuron_loader.events import Event
+
+if TYPE_CHECKING:
+    from neuron_loader.api.compile import compile
+    from neuron_loader.api.generate import generate
+    from neuron_loader.api.load import load
+    from neuron_loader.api.plan import plan
+    from neuron_loader.api.prepare import Prepared, prepare
+    from neuron_loader.api.tensors import iter_tensors
+    from neuron_loader.api.verify import Verified, verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Event",
+    "InputError",
+    "MismatchError",
+    "NeuronLoaderError",
+    "Prepared",
+    "ResourceError",
+    "ToolchainError",
+    "UnsupportedError",
+    "Verified",
+    "compile",
+    "generate",
+    "iter_tensors",
+    "load",
+    "plan",
+    "prepare",
+    "verify",
+]
+
+_HOMES = {
+    "compile": "compile",
+    "generate": "generate",
+    "iter_tensors": "tensors",
+    "load": "load",
+    "plan": "plan",
+    "prepare": "prepare",
+    "Prepared": "prepare",
+    "verify": "verify",
+    "Verified": "verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.api.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,64 @@
+"""Every failure that we report on purpose. Each class carries the command line's exit status."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from neuron_loader.units import printable
+
+
+class NeuronLoaderError(Exception):
+    """A check failed or the work failed. `message` names the thing and the cause; `remedy` says what to do."""
+
+    status = 1
+
+    def __init__(self, message: str, remedy: str | None = None) -> None:
+        super().__init__(message, remedy)
+        self.message = printable(message)
+        self.remedy = remedy and printable(remedy)
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.remedy}" if self.remedy else self.message
+
+
+class InputError(NeuronLoaderError):
+    """An option, a checkpoint or a folder is wrong."""
+
+    status = 2
+
+
+class UnsupportedError(InputError):
+    """The input may be sound, but we cannot convert it exactly."""
+
+
+class MismatchError(InputError):
+    """A prepared folder was made for other settings than those asked for."""
+
+
+class ResourceError(NeuronLoaderError):
+    """There is not enough host memory, device memory or disk."""
+
+    status = 3
+
+
+class ToolchainError(NeuronLoaderError):
+    """A Neuron library or the compiler is missing or broken."""
+
+    status = 4
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turn what the operating system raises into one of our errors, with a remedy."""
+    try:
+        yield
+    except MemoryError as error:
+        raise ResourceError("The host ran out of memory.", "Free some memory, or lower --max-memory.") from error
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ResourceError(message, "Free some disk space and run the command again; it resumes.") from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG):
+            remedy = "Check the path and its permissions. --out or NEURON_LOADER_CACHE moves what we write."
+            raise InputError(message, remedy) from error
+        raise NeuronLoaderError(message, "Check the path and the disk, then run the command again.") from error

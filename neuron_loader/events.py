@@ -1,0 +1,77 @@
+"""Progress, as values handed to a callback. Nothing below the command line prints."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from neuron_loader.units import format_duration, format_size, printable
+
+
+@dataclass(frozen=True)
+class Event:
+    """A remark, or how far a stage has come."""
+
+    kind: Literal["note", "warning", "progress"]
+    message: str
+    """The remark, or the stage's name: `Converting`."""
+    done: int = 0
+    total: int = 0
+    unit: str = "bytes"
+    memory: int = 0
+    """Resident bytes that count against `budget`; both are 0 in a stage that has none."""
+    budget: int = 0
+
+
+Progress = Callable[[Event], None]
+
+
+def note(progress: Progress | None, message: str) -> None:
+    if progress:
+        progress(Event("note", printable(message)))
+
+
+def warn(progress: Progress | None, message: str) -> None:
+    """With no callback the warning goes to `logging`, so that it is never lost."""
+    if progress:
+        progress(Event("warning", printable(message)))
+    else:
+        import logging
+
+        logging.getLogger("neuron_loader").warning(printable(message))
+
+
+class Meter:
+    """Puts progress events into words, with the rate and time left since their stage began."""
+
+    SECONDS_BETWEEN_LINES = 10
+
+    def __init__(self) -> None:
+        self._first: Event | None = None
+        self._began = self._last_line = 0.0
+
+    def due(self, event: Event) -> bool:
+        """Whether a log should get a line for this event: the first and last of a stage, and a few between."""
+        now = time.monotonic()
+        due = self._starts_stage(event) or event.done >= event.total
+        if due := due or now - self._last_line >= self.SECONDS_BETWEEN_LINES:
+            self._last_line = now
+        return due
+
+    def describe(self, event: Event) -> str:
+        if self._starts_stage(event):
+            self._first, self._began = event, time.monotonic()
+        assert self._first is not None
+        if event.unit == "bytes":
+            parts = [f"{format_size(event.done)} of {format_size(event.total)}"]
+            rate = (event.done - self._first.done) / max(time.monotonic() - self._began, 1e-6)
+            if rate:
+                parts += [f"{format_size(rate)}/s", f"{format_duration((event.total - event.done) / rate)} left"]
+        else:
+            parts = [f"{event.done} of {event.total} {event.unit}"]
+        if event.budget:
+            parts.append(f"memory {format_size(event.memory)} of {format_size(event.budget)}")
+        return ", ".join(parts)
+
+    def _starts_stage(self, event: Event) -> bool:
+        return self._first is None or (self._first.message, self._first.total) != (event.message, event.total)

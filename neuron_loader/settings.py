@@ -1,0 +1,70 @@
+"""What a caller may ask for (`Options`), and the same with every choice made (`Settings`)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypedDict
+
+LAYOUTS = ("tnx", "nxdi")
+DTYPES = ("bf16", "f16", "f32")
+QUANTIZATIONS = ("s8", "f8e4m3fn")
+TARGETS = ("trn1", "inf2", "trn1n", "trn2")
+
+DEFAULT_MAX_MEMORY = "256MiB"
+DEFAULT_TP = 2
+DEFAULT_MAX_MODEL_LEN = 2048
+DEFAULT_MAX_NUM_SEQS = 1
+DEFAULT_VLLM_MAX_NUM_SEQS = 4
+
+
+class Options(TypedDict, total=False):
+    """The keywords that `plan`, `prepare`, `compile` and `load` share. They mirror the flags; None means not given."""
+
+    tp: int | None
+    layout: str | None
+    dtype: str | None
+    quantize: str | None
+    neuron_config: Mapping[str, Any] | str | None
+    for_vllm: str | None
+    max_model_len: int | None
+    max_num_seqs: int | None
+    prompt_buckets: Sequence[int] | str | None
+    token_buckets: Sequence[int] | str | None
+    target: str | None
+    compiler_flags: str | None
+    ranks: Sequence[int] | str | None
+    ignore_tensors: Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides a model's stored weights and its graphs."""
+
+    layout: str
+    tp: int
+    dtype: str
+    quantize: str | None = None
+    neuron_config: Mapping[str, Any] = field(default_factory=dict)
+    """The library's own NeuronConfig keywords, as JSON. A nested object holds the arguments of that option's class."""
+    max_model_len: int = DEFAULT_MAX_MODEL_LEN
+    max_num_seqs: int = DEFAULT_MAX_NUM_SEQS
+    prompt_buckets: tuple[int, ...] | None = None
+    token_buckets: tuple[int, ...] | None = None
+    target: str | None = None
+    """None leaves the choice to the library."""
+    compiler_flags: str = ""
+    ranks: tuple[int, ...] | None = None
+    """The ranks whose files are written, or None for all."""
+    ignore_tensors: tuple[str, ...] = ()
+    """Patterns for source tensors that the user agrees to lose."""
+    vllm: str | None = None
+    """The version of vLLM whose requests `neuron_config` includes."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Settings":
+        values: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
+        }
+        return cls(**values)

@@ -1,0 +1,45 @@
+"""Where the cache is, how its entries are named, and when each was last used."""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("NEURON_LOADER_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "neuron-loader"
+
+
+def weights_dir() -> Path:
+    """Prepared folders, each under its `folder_name`."""
+    return cache_root() / "weights"
+
+
+def graphs_dir() -> Path:
+    return cache_root() / "graphs"
+
+
+def headers_dir() -> Path:
+    """One small file for each remote weights file that was opened, so that a cache hit needs no download."""
+    return cache_root() / "headers"
+
+
+def key_of(facts: object) -> str:
+    """A name for some JSON data that changes whenever the data does."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def folder_name(model: str, layout: str, tp: int, key: str) -> str:
+    """The key is what counts; the rest is for people who list the cache."""
+    label = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2]).strip("-.")[:60]
+    return f"{label or 'model'}-{layout}-tp{tp}-{key}"
+
+
+def mark_used(path: Path) -> None:
+    """Pruning goes by modification time, since many disks do not record reads. A read-only cache is fine."""
+    with suppress(OSError):
+        os.utime(path)
