@@ -1,0 +1,101 @@
+"""The Neuron instance types, and which one this host is, told from local files alone."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from neuron_loader.errors import InputError
+from neuron_loader.host.files import text_or_empty
+from neuron_loader.units import GiB
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One EC2 instance type, as AWS documents it. Rates are sustained, in bytes a second."""
+
+    name: str
+    host_bytes: int
+    cores: int
+    core_bytes: int
+    disk_rate: float
+    network_rate: float
+    tp_degrees: tuple[int, ...]
+
+    @property
+    def family(self) -> str:
+        """inf2, trn1 or trn2."""
+        return self.name[:4]
+
+    @property
+    def usable_host_bytes(self) -> int:
+        """Host memory less the kernel's share: 15.3 of an inf2.xlarge's 16 GiB."""
+        return int(self.host_bytes * 15.3 / 16)
+
+
+_MB, _GBIT = 1e6, 1e9 / 8
+_TRN2_CORE = 24 * 10**9
+
+# Smallest first, by cores and then host memory. Trn2's cores are logical ones, two physical each.
+INSTANCES = (
+    Instance("inf2.xlarge", 16 * GiB, 2, 16 * GiB, 156 * _MB, 2.08 * _GBIT, (1, 2)),
+    Instance("trn1.2xlarge", 32 * GiB, 2, 16 * GiB, 625 * _MB, 3.1 * _GBIT, (1, 2)),
+    Instance("inf2.8xlarge", 128 * GiB, 2, 16 * GiB, 1250 * _MB, 16.7 * _GBIT, (1, 2)),
+    Instance("trn2.3xlarge", 128 * GiB, 4, _TRN2_CORE, 625 * _MB, 50 * _GBIT, (1, 2, 4)),
+    Instance("inf2.24xlarge", 384 * GiB, 12, 16 * GiB, 3750 * _MB, 50 * _GBIT, (1, 2, 4, 8, 12)),
+    Instance("inf2.48xlarge", 768 * GiB, 24, 16 * GiB, 7500 * _MB, 100 * _GBIT, (1, 2, 4, 8, 12, 24)),
+    Instance("trn1.32xlarge", 512 * GiB, 32, 16 * GiB, 10000 * _MB, 100 * _GBIT, (1, 2, 8, 16, 32)),
+    Instance("trn1n.32xlarge", 512 * GiB, 32, 16 * GiB, 10000 * _MB, 100 * _GBIT, (1, 2, 8, 16, 32)),
+    Instance("trn2.48xlarge", 2048 * GiB, 64, _TRN2_CORE, 10000 * _MB, 200 * _GBIT, (1, 2, 4, 8, 16, 32, 64)),
+)
+
+_BY_NAME = {instance.name: instance for instance in INSTANCES}
+_CORES_PER_DEVICE = {"inf2": 2, "trn1": 2, "trn2": 4}
+
+
+def find_instance(name: str | None = None, *, root: Path = Path("/")) -> Instance | None:
+    """The named instance type. With no name: this host's, or None if it is not one we know."""
+    if name is None:
+        detected = _BY_NAME.get(product_name(root)) or _from_driver(root)
+        return detected and _with_core_setting(detected)
+    if instance := _BY_NAME.get(name.strip().lower().removeprefix("ml.")):  # SageMaker's spelling
+        return _with_core_setting(instance)
+    raise InputError(
+        f"--instance {name} is not a known Neuron instance type.",
+        remedy=f"Choose one of: {', '.join(_BY_NAME)}.",
+    )
+
+
+def product_name(root: Path = Path("/")) -> str:
+    """What the firmware calls this machine: on EC2, the instance type."""
+    return text_or_empty(root / "sys/devices/virtual/dmi/id/product_name")
+
+
+def device_files(root: Path = Path("/")) -> list[Path]:
+    """The Neuron devices that this process can see; a container may have only some of them."""
+    return sorted(root.glob("dev/neuron[0-9]*"))
+
+
+def _from_driver(root: Path) -> Instance | None:
+    """Where the firmware's name is hidden: match on the chips, then on host memory."""
+    devices = sorted(root.glob("sys/devices/virtual/neuron_device/neuron[0-9]*"))
+    if not devices:
+        return None
+    family = text_or_empty(devices[0] / "info/architecture/instance_type").lower()[:4]
+    cores = len(devices) * _CORES_PER_DEVICE.get(family, 0)
+    total = re.search(r"MemTotal:\s*(\d+)", text_or_empty(root / "proc/meminfo"))
+    host_bytes = int(total[1]) * 1024 if total else 0
+    matches = [each for each in INSTANCES if (each.family, each.cores) == (family, cores)]
+    return min(matches, key=lambda each: abs(each.host_bytes - host_bytes), default=None)
+
+
+def _with_core_setting(instance: Instance) -> Instance:
+    """Trn2 can expose each physical core, and then two of them share a bank of memory."""
+    if instance.family != "trn2" or os.environ.get("NEURON_LOGICAL_NC_CONFIG") != "1":
+        return instance
+    return replace(
+        instance,
+        cores=2 * instance.cores,
+        core_bytes=instance.core_bytes // 2,
+        tp_degrees=(*instance.tp_degrees, 2 * instance.cores),
+    )

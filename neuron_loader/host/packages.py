@@ -1,0 +1,95 @@
+"""Which packages this interpreter would import, found without importing them."""
+
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from neuron_loader.host.files import text_or_empty
+
+NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
+
+# The least version of each that is real. Without a floor, pip may settle for an empty placeholder.
+NEURON_FLOORS = {
+    "transformers-neuronx": "0.10",
+    "neuronx-distributed-inference": "0.2",
+    "neuronx-distributed": "0.2",
+    "torch-neuronx": "1.13",
+    "libneuronxla": "2.0",
+    "neuronx-cc": "2.0",
+    "vllm-neuron": "0.2",
+}
+
+_PLACEHOLDER_MARK = "WRONG PACKAGE"
+_VERSION_FILES = ("__init__.py", "_version.py", "version.py", "version/__init__.py")
+_VERSION_LINE = re.compile(r"""^__version__\b[\w :=]*=\s*["']([^"']+)["']""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class PackageState:
+    """What stands under a distribution's name. A source tree that states no version has "0"."""
+
+    name: str
+    state: Literal["installed", "placeholder", "absent"]
+    version: str | None = None
+
+
+def installed_version(dist: str) -> str | None:
+    """The version that an import would get, or None if it is absent or a placeholder."""
+    package = package_state(dist)
+    return package.version if package.state == "installed" else None
+
+
+def package_state(dist: str) -> PackageState:
+    """Look a distribution up as `import` would, so a tree on PYTHONPATH hides an installed one."""
+    folder = _import_folder("neuronxcc" if dist == "neuronx-cc" else dist.replace("-", "_"))
+    metadata = None
+    if folder is not None:
+        metadata = _metadata(dist, [str(folder.parent)])
+        if metadata is None:
+            if _PLACEHOLDER_MARK in text_or_empty(folder / "__init__.py"):
+                return PackageState(dist, "placeholder")
+            if version := _version_in_source(folder):
+                return PackageState(dist, "installed", version)
+
+    if metadata := metadata or _metadata(dist, sys.path):
+        is_placeholder = _PLACEHOLDER_MARK in (metadata.read_text("METADATA") or "")
+        return PackageState(dist, "placeholder" if is_placeholder else "installed", metadata.version)
+    if folder is not None and (folder / "__init__.py").is_file():
+        return PackageState(dist, "installed", "0")
+    return PackageState(dist, "absent")
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version, for comparing: (0, 13) for "0.13.x"."""
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(int(part) for part in numbers[0].split(".")) if numbers else ()
+
+
+def install_command(*dists: str) -> str:
+    """The command that installs these Neuron packages, replacing any placeholder."""
+    wanted = " ".join(f"'{dist}>={NEURON_FLOORS[dist]}'" for dist in dists)
+    return f"pip install --extra-index-url {NEURON_INDEX} {wanted}"
+
+
+def _import_folder(module: str) -> Path | None:
+    try:
+        spec = importlib.util.find_spec(module)
+    except ValueError:  # In sys.modules, but put there by hand.
+        return None
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    return Path(folders[0]) if folders else None
+
+
+def _metadata(dist: str, path: list[str]) -> importlib.metadata.Distribution | None:
+    return next(iter(importlib.metadata.distributions(name=dist, path=path)), None)
+
+
+def _version_in_source(folder: Path) -> str | None:
+    for name in _VERSION_FILES:
+        if line := _VERSION_LINE.search(text_or_empty(folder / name)):
+            return line[1]
+    return None

@@ -1,0 +1,42 @@
+import pytest
+
+from neuron_loader.errors import InputError
+from neuron_loader.host.instances import find_instance
+from tests.host.trees import make_host
+
+
+@pytest.mark.parametrize("name", ["inf2.xlarge", "ml.inf2.xlarge", " Inf2.XLarge"])
+def test_spellings_of_a_name(name):
+    assert find_instance(name).name == "inf2.xlarge"
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(InputError, match=r"--instance inf2\.large") as refusal:
+        find_instance("inf2.large")
+    assert "inf2.xlarge" in refusal.value.remedy
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ({"product": "trn1n.32xlarge"}, "trn1n.32xlarge"),
+        ({"chips": 1}, "inf2.xlarge"),
+        ({"chips": 1, "ram_gib": 123}, "inf2.8xlarge"),
+        ({"chips": 6, "ram_gib": 369}, "inf2.24xlarge"),
+        ({"chips": 16, "family": "Trn1", "ram_gib": 495}, "trn1.32xlarge"),
+        ({"chips": 16, "family": "Trn2", "ram_gib": 2000}, "trn2.48xlarge"),
+        ({"chips": 1, "family": "Inf1"}, None),
+        ({"product": "c6i.xlarge"}, None),
+        ({}, None),
+    ],
+)
+def test_detection(tmp_path, host, expected):
+    instance = find_instance(root=make_host(tmp_path, **host))
+    assert (instance and instance.name) == expected
+
+
+def test_trn2_with_physical_cores_exposed(monkeypatch):
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
+    instance = find_instance("trn2.3xlarge")
+    assert (instance.cores, instance.core_bytes) == (8, 12 * 10**9)
+    assert find_instance("inf2.xlarge").cores == 2
