@@ -1,5 +1,7 @@
-"""Reading files of the host that may be absent or closed to us."""
+"""Looking at files and folders of the host that may be absent or closed to us."""
 
+import os
+import shutil
 from pathlib import Path
 
 
@@ -9,3 +11,13 @@ def text_or_empty(file: Path) -> str:
         return file.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def nearest_existing(path: Path) -> Path:
+    """`path`, or the closest folder above it that exists."""
+    return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+
+
+def free_disk(path: Path) -> int:
+    """Free bytes on the disk where `path` is, or would be made."""
+    return shutil.disk_usage(nearest_existing(path)).free

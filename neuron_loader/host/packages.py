@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Literal
 from neuron_loader.host.files import text_or_empty
 
 NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
+NEURON_PIP = f"pip install --extra-index-url {NEURON_INDEX}"
 
 # The least version of each that is real. Without a floor, pip may settle for an empty placeholder.
 NEURON_FLOORS = {
@@ -69,10 +71,14 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in numbers[0].split(".")) if numbers else ()
 
 
+def requirement(dist: str) -> str:
+    """How to ask pip for a Neuron package so that a placeholder will not do."""
+    return f"{dist}>={NEURON_FLOORS[dist]}"
+
+
 def install_command(*dists: str) -> str:
     """The command that installs these Neuron packages, replacing any placeholder."""
-    wanted = " ".join(f"'{dist}>={NEURON_FLOORS[dist]}'" for dist in dists)
-    return f"pip install --extra-index-url {NEURON_INDEX} {wanted}"
+    return f"{NEURON_PIP} {shlex.join(map(requirement, dists))}"
 
 
 def _import_folder(module: str) -> Path | None:

@@ -7,11 +7,12 @@ def write(file, text=""):
     return file
 
 
-def install(site, dist, version, *, source="", description="", entry_points=""):
+def install(site, dist, version, *, source="", description="", entry_points="", requires=()):
     module = dist.replace("-", "_")
     write(site / module / "__init__.py", source)
     info = site / f"{module}-{version}.dist-info"
-    write(info / "METADATA", f"Name: {dist}\nVersion: {version}\n\n{description}\n")
+    needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
+    write(info / "METADATA", f"Name: {dist}\nVersion: {version}\n{needs}\n{description}\n")
     write(info / "entry_points.txt", entry_points)
 
 

@@ -1,0 +1,54 @@
+"""`doctor`: what is wrong with this host, or what went wrong in a log."""
+
+import io
+import os
+import sys
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from gzip import BadGzipFile
+from pathlib import Path
+from typing import Any, cast
+
+from neuron_loader.errors import InputError
+from neuron_loader.host.checks import CHECKS
+from neuron_loader.host.logs import diagnose_log
+from neuron_loader.host.rules import Finding, in_order
+from neuron_loader.units import printable
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: tuple[Finding, ...]
+    """Root causes first."""
+    facts: Mapping[str, str]
+    """What was seen of the host, in words. Empty for a log."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is nothing worse than a warning."""
+        return all(finding.severity == "warning" for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "facts": dict(self.facts), "findings": [asdict(it) for it in self.findings]}
+
+
+def examine_host(root: Path = Path("/")) -> Diagnosis:
+    """`root` lets tests stand in for /proc, /sys and /dev."""
+    seen = [item for check in CHECKS for item in check(root)]
+    facts = {item[0]: printable(item[1]) for item in seen if not isinstance(item, Finding)}
+    return Diagnosis(in_order(item for item in seen if isinstance(item, Finding)), facts)
+
+
+def examine_log(path: str | os.PathLike[str]) -> Diagnosis:
+    """`path` is a text file, which may be gzipped, or "-" for standard input."""
+    try:
+        if path == "-":
+            return Diagnosis(diagnose_log(cast(io.BufferedReader, sys.stdin.buffer)), {})
+        with open(path, "rb") as log:
+            return Diagnosis(diagnose_log(log), {})
+    except (EOFError, BadGzipFile, zlib.error) as error:
+        raise InputError(f"--log {path} is a damaged gzip file: {error}.", "Pipe `zcat` of it to --log -.") from error
+    except OSError as error:
+        remedy = "Give the path of a log file, or - for standard input."
+        raise InputError(f"--log {path} cannot be read: {error.strerror}.", remedy) from error
