@@ -1,0 +1,27 @@
+"""`neuron-prep compile`."""
+
+from typing import Any
+
+import click
+
+from neuron_loader.cli.options import compiler_options, shape_options
+from neuron_loader.cli.output import Output, reporting
+
+
+@click.command("compile", short_help="Compile a prepared folder's graphs, with no device.")
+@click.argument("path", metavar="DIR")
+@shape_options
+@compiler_options
+@reporting
+def command(output: Output, path: str, **options: Any) -> None:
+    """Compile the graphs of the prepared folder DIR, and print where they are.
+
+    Shapes default to those that DIR was prepared with. No weights are read and no Neuron device is needed, so a large
+    machine can compile for a small one.
+    """
+    from neuron_loader.api.compile import compile
+
+    compiled = compile(path, progress=output.progress, **options)
+    cached = sum(graph.cached for graph in compiled.graphs)
+    output.say(f"{len(compiled.graphs) - cached} compiled, {cached} already there.")
+    output.result(compiled.to_json(), str(compiled.path))

@@ -1,0 +1,43 @@
+"""The graphs of a transformers-neuronx model, as plain data, from its config alone."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from neuron_loader.settings import Settings
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    hlo: bytes
+    flags: tuple[str, ...]
+    """Those that the library adds for this graph."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.hlo).hexdigest()
+
+    @property
+    def file_name(self) -> str:
+        """The name that the library's own `load` looks for."""
+        return f"{self.digest[:20]}.neff"
+
+
+def trace(config: Mapping[str, Any], settings: Settings) -> list[Graph]:
+    """Imports torch, so `compile` calls it in a child that is gone before the compiler starts."""
+    from neuron_loader.runtime.tnx.blueprint import plan_model
+
+    return [graph for graph, _ in graphs_of(plan_model(config, settings))]
+
+
+def graphs_of(model: Any) -> list[tuple[Graph, Any]]:
+    """Each graph of a planned model, with the library's kernel that will run it."""
+    pairs = []
+    for kernel in model._get_all_kernels():
+        repetitions = getattr(kernel, "num_exec_repetition", None)  # from 0.12 on
+        flags = (f"--execute-repetition={repetitions}",) if repetitions else ()
+        graph = Graph(kernel.tag or kernel.hlo_module.name, kernel.hlo_module.SerializeToString(), flags)
+        pairs.append((graph, kernel))
+    return pairs

@@ -1,0 +1,1 @@
+"""Loads a prepared folder into transformers-neuronx: plans the model with no weights, then uploads them one by one."""

@@ -1,0 +1,115 @@
+"""Makes a transformers-neuronx model from a config and our settings, with parameters that have shapes and no data."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+import transformers_neuronx as tnx
+
+from neuron_loader.errors import UnsupportedError
+from neuron_loader.settings import Settings
+
+_CLASSES = {
+    "llama": "LlamaForSampling",
+    "mistral": "MistralForSampling",
+    "mixtral": "MixtralForSampling",
+    "gpt2": "GPT2ForSamplingWithContextBroadcasting",
+    "opt": "OPTForSampling",
+    "bloom": "BloomForSampling",
+}
+_NESTED_OPTIONS = {
+    "quant": "QuantizationConfig",
+    "kv_cache_quant": "KVCacheQuantizationConfig",
+    "continuous_batching": "ContinuousBatchingConfig",
+    "on_device_generation": "GenerationConfig",
+}
+
+
+def make_model(config: Mapping[str, Any], settings: Settings, **overrides: Any) -> Any:
+    """The model as `from_pretrained` makes it, before it is pointed at any weights."""
+    model_config = transformers.AutoConfig.for_model(**config)
+    arguments = model_arguments(settings) | overrides
+    if config["model_type"] == "gpt2":
+        arguments["prompt_batch_size"] = settings.max_num_seqs  # or it continues one prompt that many times
+    model = getattr(tnx, _CLASSES[config["model_type"]])(model_config, **arguments)
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("rope_type", scaling.get("type", "default")) != "default" and not hasattr(
+        model.config, "rope_scaling"
+    ):
+        raise UnsupportedError(
+            f"transformers-neuronx {tnx.__version__} would ignore this model's rope_scaling and give wrong logits.",
+            "It applies Llama's from 0.12 on. Upgrade it, or use --layout nxdi.",
+        )
+    return model
+
+
+def model_arguments(settings: Settings) -> dict[str, Any]:
+    """Our settings as keywords of `from_pretrained`. By default there is one graph for prompts and one for tokens."""
+    return {
+        "tp_degree": settings.tp,
+        "amp": settings.dtype,
+        "batch_size": settings.max_num_seqs,
+        "n_positions": list(settings.token_buckets or [settings.max_model_len]),
+        "context_length_estimate": list(settings.prompt_buckets or [settings.max_model_len]),
+        "neuron_config": _neuron_config(settings),
+    }
+
+
+def give_meta_parameters(model: Any, config: Mapping[str, Any]) -> None:
+    """Give every parameter its checkpoint's shape and the dtype that the library declared. None is then read."""
+    matrices = _matrix_shapes(transformers.AutoConfig.for_model(**config))
+    hidden = matrices["lm_head"][1]
+    for path, module in model.chkpt_model.named_modules():
+        for name, declared in list(module.named_parameters(recurse=False)):
+            shape: tuple[int, ...] = (hidden,)  # a norm's
+            if isinstance(module, torch.nn.Embedding):
+                shape = (module.num_embeddings, hidden)
+            elif isinstance(module, torch.nn.Linear):
+                shape = next(shape for ending, shape in matrices.items() if f".{path}".endswith(f".{ending}"))
+                if name == "bias":
+                    shape = shape[:1]
+                elif config["model_type"] == "gpt2" and path != "lm_head":
+                    shape = shape[::-1]
+            empty = torch.empty(shape, dtype=declared.dtype, device="meta")
+            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+
+
+def _matrix_shapes(config: Any) -> dict[str, tuple[int, int]]:
+    """(outputs, inputs) of the linear layers of every family, by the ending of their names."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    kv = hidden // heads * (getattr(config, "num_key_value_heads", None) or heads)
+    mlp = next(
+        filter(None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "n_inner"))), 4 * hidden
+    )
+    shapes = {
+        "lm_head": (config.vocab_size, hidden),
+        "q_proj o_proj out_proj attn.c_proj dense": (hidden, hidden),
+        "k_proj v_proj": (kv, hidden),
+        "c_attn query_key_value": (3 * hidden, hidden),
+        "gate_proj up_proj w1 w3 fc1 c_fc dense_h_to_4h": (mlp, hidden),
+        "down_proj w2 fc2 mlp.c_proj dense_4h_to_h": (hidden, mlp),
+        "gate": (getattr(config, "num_local_experts", 0), hidden),
+    }
+    return {name: shape for names, shape in shapes.items() for name in names.split()}
+
+
+def _neuron_config(settings: Settings) -> Any:
+    if (
+        int(os.environ.get("NEURON_PP_STAGES", 1)) > 1
+        or int(os.environ.get("NEURON_LOCAL_TP", settings.tp)) != settings.tp
+    ):
+        raise UnsupportedError(
+            "NEURON_PP_STAGES or NEURON_LOCAL_TP spreads the model over several machines.",
+            "Unset them: the tnx layout holds every rank for one machine.",
+        )
+    keywords = copy.deepcopy(dict(settings.neuron_config))  # the library edits what it is given
+    if settings.quantize:
+        defaults = {"quant_dtype": settings.quantize, "dequant_dtype": settings.dtype}
+        keywords["quant"] = defaults | (keywords.get("quant") or {})
+    for name, kind in _NESTED_OPTIONS.items():
+        if isinstance(keywords.get(name), dict):
+            keywords[name] = getattr(tnx.config, kind)(**keywords[name])
+    return tnx.NeuronConfig(**keywords)

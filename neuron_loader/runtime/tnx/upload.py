@@ -1,0 +1,137 @@
+"""Matches a planned model with a prepared folder, and then puts the folder's tensors on the device one at a time."""
+
+import math
+import mmap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers_neuronx as tnx
+
+from neuron_loader.errors import MismatchError
+from neuron_loader.events import Event, Progress
+from neuron_loader.runtime.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
+from neuron_loader.runtime.tnx.embedding import DiskEmbedding
+from neuron_loader.runtime.tnx.patches import Placeholder
+from neuron_loader.runtime.tnx.stored import Stored, as_tensor, stored_tensors
+from neuron_loader.store.manifest import Folder
+
+HOST_FILE = "host_embedding.safetensors"
+
+# A folder may hold these for the library's own loader. We let the library make them, for the batch size at hand.
+_SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_tokens"}
+_TOKEN_EMBEDDINGS = {"embed_tokens", "wte", "word_embeddings"}
+_HOST_MODULES = {*_TOKEN_EMBEDDINGS, "wpe", "embed_positions", "word_embeddings_layernorm"}
+
+
+@dataclass(frozen=True)
+class Weight:
+    ranks: Sequence[Stored]
+    transposed: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.ranks)
+
+    def shards(self) -> list[Any]:
+        shards = [stored.mapped() for stored in self.ranks]
+        return [shard.T.contiguous() for shard in shards] if self.transposed else shards
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where each of a model's weights will come from."""
+
+    device: Mapping[Placeholder, Weight]
+    host: Mapping[str, Stored]
+    """By the parameter's name in the library's `chkpt_model`."""
+
+
+def match(model: Any, folder: Folder) -> Binding:
+    """Account for every tensor that the model needs and every one that the folder has, from headers alone."""
+    files = [name for name, record in folder.manifest.files.items() if record.tensors]
+    unused = {(file, name): stored for file in files for name, stored in stored_tensors(folder, file).items()}
+    tp = folder.manifest.settings.tp
+
+    def take(file: str, name: str, shape: Sequence[int], dtype: Any = None) -> Stored:
+        stored = unused.pop((file, name), None)
+        if stored is None or stored.shape != tuple(shape) or dtype not in (None, stored.dtype):
+            found = f"it is {stored.dtype} {list(stored.shape)}" if stored else "there is none"
+            raise _mismatch(folder, f"needs {name} in {file} as {dtype or 'any float'} {list(shape)}, and {found}")
+        return stored
+
+    device = {}
+    for file, name, placeholder in named_placeholders(model):
+        if placeholder.shards is not None:
+            for rank in range(tp):
+                unused.pop((file, f"{name}*{rank}"), None)
+            continue
+        transposed = name == "attn_out_weight" and _wants_attention_output_turned(model)
+        shape = placeholder.shape[::-1] if transposed else placeholder.shape
+        ranks = [take(file, f"{name}*{rank}", shape, placeholder.dtype) for rank in range(tp)]
+        device[placeholder] = Weight(ranks, transposed)
+
+    host = {}
+    for name, parameter in model.chkpt_model.named_parameters():
+        if name.split(".")[-2] in _HOST_MODULES and not model.neuron_config.on_device_embedding:
+            # It keeps its name in the checkpoint, which may lack the leading `model.` or `transformer.`.
+            stored_name = name if (HOST_FILE, name) in unused else name.partition(".")[2]
+            host[name] = take(HOST_FILE, stored_name, parameter.shape)
+
+    for (file, name), stored in unused.items():
+        if stored.nbytes and name.partition("*")[0] not in _SAMPLING:
+            raise _mismatch(folder, f"has no place for {name} in {file}")
+    return Binding(device, host)
+
+
+def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
+    """Fill the model. The host holds one tensor, for all ranks, at a time."""
+    for name, stored in binding.host.items():
+        _place_on_host(model.chkpt_model, name, stored)
+    tnx.ops.init()
+    on_device = {}
+    done, total = 0, sum(weight.nbytes for weight in binding.device.values())
+    for placeholder, weight in binding.device.items():
+        on_device[placeholder] = tnx.ops.parallel_to_nc(weight.shards())
+        done += weight.nbytes
+        if progress:
+            progress(Event("progress", "Loading", done, total))
+    for placeholder in cache_placeholders(model):
+        on_device[placeholder] = tnx.ops.parallel_to_nc([_zeros(placeholder)] * model.config.tp_degree)
+    for _, _, placeholder in named_placeholders(model):
+        if placeholder.shards is not None:
+            on_device[placeholder] = tnx.ops.parallel_to_nc(placeholder.shards)
+    replace_placeholders(model, on_device.__getitem__)
+
+
+def _wants_attention_output_turned(model: Any) -> bool:
+    """Under the BSH layout 0.10 takes this matrix the other way round. Its shape cannot tell: it may be square."""
+    stored_by_rows = model.config.model_type == "llama" and getattr(
+        model.neuron_config, "attn_output_transposed", False
+    )
+    return bool(model.decoder_lm_head.layers[0].attn_out_sharding == 0) != bool(stored_by_rows)
+
+
+def _place_on_host(root: Any, name: str, stored: Stored) -> None:
+    parent, module, attribute = name.rsplit(".", 2)
+    owner = root.get_submodule(parent)
+    if module in _TOKEN_EMBEDDINGS:
+        setattr(owner, module, DiskEmbedding(stored))
+    else:
+        values = stored.mapped().to(torch.float32, copy=True)
+        setattr(getattr(owner, module), attribute, torch.nn.Parameter(values, requires_grad=False))
+
+
+def _zeros(placeholder: Placeholder) -> Any:
+    """Private pages that are only ever read all share the kernel's one page of zeros."""
+    size = math.prod(placeholder.shape) * placeholder.dtype.itemsize
+    return as_tensor(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), placeholder.dtype, tuple(placeholder.shape))
+
+
+def _mismatch(folder: Folder, what: str) -> MismatchError:
+    return MismatchError(
+        f"{folder.path} does not fit the model that transformers-neuronx {tnx.__version__} builds, which {what}.",
+        "Folders follow 0.12 and 0.13 with no NEURON_VOCAB_PAD_DIVISOR or NEURON_INTERNAL_ variable set. "
+        "Unset those, upgrade the library, or prepare with other options.",
+    )
