@@ -1,0 +1,79 @@
+"""`generate`: greedy text from a prepared folder, on the CPU, to check it before paying for an instance."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
+from neuron_loader.events import Event, Progress, note
+from neuron_loader.runtime.reference import Model, open_model
+from neuron_loader.runtime.reference.text import as_chat, continuation, end_tokens, open_tokenizer
+from neuron_loader.store.locks import in_use
+
+
+@dataclass(frozen=True)
+class Generated:
+    token_ids: list[int]
+    """The new tokens, with the end token if the model gave one."""
+    text: str
+    """The same as text, without special tokens."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"token_ids": self.token_ids, "text": self.text}
+
+
+def generate(
+    path: str | os.PathLike[str],
+    prompt: str,
+    *,
+    max_new_tokens: int = 32,
+    chat: bool = False,
+    progress: Progress | None = None,
+) -> Generated:
+    """Continue `prompt` greedily, in float32, from the per-rank files in `path`.
+
+    With `chat`, the prompt is a user's turn in the model's chat template.
+    """
+    if max_new_tokens < 1:
+        raise InputError(f"--max-new-tokens is {max_new_tokens}.", "Ask for at least 1.")
+    if any("\ud800" <= char <= "\udfff" for char in prompt):
+        raise InputError("--prompt is not valid UTF-8.", "Convert it from its encoding first.")
+    folder = Path(path).expanduser()
+    with explaining_os_errors():
+        model = open_model(folder)
+        with in_use(folder):
+            tokenizer, ends = open_tokenizer(folder), end_tokens(folder)
+            # A chat template writes its own special tokens.
+            prompt_ids = tokenizer.encode(as_chat(folder, prompt) if chat else prompt, add_special_tokens=not chat).ids
+            token_ids: list[int] = []
+            for token in _greedy(model, prompt_ids, folder):
+                token_ids.append(token)
+                if progress:
+                    progress(Event("progress", "Generating", len(token_ids), max_new_tokens, unit="tokens"))
+                if token in ends or len(token_ids) == max_new_tokens:
+                    break
+            else:
+                note(progress, f"Stopped at the model's limit of {model.recipe.max_positions} positions.")
+    return Generated(token_ids, continuation(tokenizer, prompt_ids, token_ids))
+
+
+def _greedy(model: Model, token_ids: list[int], folder: Path) -> Iterator[int]:
+    """The likeliest next token, again and again, until the model runs out of positions."""
+    cache = model.new_cache()
+    while True:
+        with np.errstate(all="ignore"):
+            logits = model.feed(token_ids, cache, last_only=True)
+        if not np.isfinite(logits).all():
+            raise NeuronLoaderError(
+                f"The weights in {folder} give logits that are not finite.",
+                "Run `neuron-prep verify` with --source. If that passes, the checkpoint has values that its "
+                "stored type cannot hold: prepare it with another --dtype.",
+            )
+        token_ids = [int(logits.argmax())]
+        yield token_ids[0]
+        if cache.length == model.recipe.max_positions:
+            return

@@ -1,0 +1,99 @@
+"""Our settings in NxD Inference's terms: its model class for a family, and the keywords of its NeuronConfig."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from neuron_loader.errors import InputError, ToolchainError, UnsupportedError
+from neuron_loader.settings import Settings
+from neuron_loader.store.manifest import Folder
+
+_CLASSES = {
+    "llama": "NeuronLlamaForCausalLM",
+    "mistral": "NeuronMistralForCausalLM",
+    "mixtral": "NeuronMixtralForCausalLM",
+    "qwen2": "NeuronQwen2ForCausalLM",
+    "qwen3": "NeuronQwen3ForCausalLM",
+    "qwen3_moe": "NeuronQwen3MoeForCausalLM",
+}
+_TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+_STORAGE_KEYWORDS = (
+    "fused_qkv",
+    "vocab_parallel",
+    "quantized",
+    "quantization_type",
+    "quantization_dtype",
+    "modules_to_not_convert",
+)
+
+
+def local_ranks(settings: Settings) -> range:
+    """The ranks that this host loads. NxDI knows them only as a first rank and a count."""
+    ranks = sorted(settings.ranks or range(settings.tp))
+    run = range(ranks[0], ranks[-1] + 1)
+    if len(run) != len(ranks):
+        raise InputError(
+            f"--ranks has gaps ({', '.join(map(str, ranks))}), and NxD Inference loads an unbroken run on each host.",
+            "Prepare it with one range, such as --ranks 0-31.",
+        )
+    return run
+
+
+def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
+    """The NeuronConfig keywords, as JSON, for a model that reads this folder's rank files."""
+    keywords: dict[str, Any] = {"batch_size": settings.max_num_seqs, "seq_len": settings.max_model_len}
+    buckets = {"context_encoding_buckets": settings.prompt_buckets, "token_generation_buckets": settings.token_buckets}
+    for name, sizes in buckets.items():
+        if sizes:
+            keywords |= {"enable_bucketing": True, name: list(sizes)}
+    if settings.target:
+        keywords["target"] = settings.target
+    if settings.ranks:
+        ranks = local_ranks(settings)
+        keywords |= {"start_rank_id": ranks.start, "local_ranks_size": len(ranks)}
+    keywords |= settings.neuron_config
+    keywords |= {name: value for name in _STORAGE_KEYWORDS if (value := folder.manifest.storage.get(name))}
+    if keywords.get("quantized"):
+        keywords["quantized_checkpoints_path"] = "unused"  # it must be set, but only NxDI's sharder opens it
+    return keywords | {
+        "tp_degree": settings.tp,
+        "torch_dtype": _TORCH_DTYPES[settings.dtype],
+        # The first makes `load` read rank files; the second keeps `compile` from writing its own.
+        "save_sharded_checkpoint": True,
+        "skip_sharding": True,
+    }
+
+
+def model_class(config: dict[str, Any], seq_len: int) -> Any:
+    """NxDI's class for a model with this Hugging Face config."""
+    family = config["model_type"]
+    package = f"neuronx_distributed_inference.models.{family}"
+    try:
+        return getattr(import_module(f"{package}.modeling_{family}"), _CLASSES[family])
+    except ImportError as error:
+        if error.name != package or family != "mistral":
+            raise ToolchainError(
+                f"NxD Inference's {family} model cannot be imported: {error}.",
+                "Install NxD Inference 0.8 or newer, then run `neuron-prep doctor`.",
+            ) from error
+    # Before 0.9 there is no Mistral class. Llama's is the same model for as long as the window hides nothing.
+    if (window := config.get("sliding_window")) and window < seq_len:
+        raise UnsupportedError(
+            f"This NxD Inference has no sliding window for Mistral, and {seq_len} tokens outgrow the model's {window}.",
+            f"Use --max-model-len {window} or less, or NxD Inference 0.9 or newer.",
+        )
+    return model_class({"model_type": "llama"}, seq_len)
+
+
+def build(cls: Any, config_folder: Path, keywords: dict[str, Any]) -> Any:
+    """An instance of `cls` that has read nothing but the config.json in `config_folder`."""
+    from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+
+    try:
+        neuron_config = cls.get_neuron_config_cls()(**keywords)
+        config = cls.get_config_cls()(neuron_config, load_config=load_pretrained_config(str(config_folder)))
+        return cls(str(config_folder), config)
+    except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+        raise InputError(
+            f"NxD Inference refuses these settings: {error}", "Change --neuron-config or the shape options."
+        ) from error

@@ -1,0 +1,92 @@
+"""Text to tokens and back, with the folder's own tokenizer, chat template and end tokens."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from neuron_loader.errors import InputError, NeuronLoaderError, UnsupportedError
+from neuron_loader.store.manifest import PREPARE_AGAIN
+
+
+def open_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise UnsupportedError(
+            f"{folder} has no tokenizer.json, because its checkpoint had none.",
+            "Save one into the checkpoint with transformers (`AutoTokenizer.save_pretrained`) and prepare it again.",
+        )
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise NeuronLoaderError(
+            f"{path} cannot be read: {error}.", "Run `neuron-prep verify`. If that passes, upgrade tokenizers."
+        ) from error
+    # Some files keep the settings of their last training batch.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def continuation(tokenizer: Tokenizer, prompt_ids: list[int], new_ids: list[int]) -> str:
+    """The text that `new_ids` add. Decoded alone, they would lose their leading space under SentencePiece."""
+    before: str = tokenizer.decode(prompt_ids)
+    after: str = tokenizer.decode(prompt_ids + new_ids)
+    return after[len(before) :] if after.startswith(before) else str(tokenizer.decode(new_ids))
+
+
+def end_tokens(folder: Path) -> set[int]:
+    """The tokens that end a reply. As in transformers, the generation config outranks the model's."""
+    for name in ("generation_config.json", "config.json"):
+        if (ids := _read_json(folder / name).get("eos_token_id")) is not None:
+            return set(ids) if isinstance(ids, list) else {ids}
+    return set()
+
+
+def as_chat(folder: Path, prompt: str) -> str:
+    """`prompt` as a user's turn, up to where the reply begins. The template comes from a stranger: it is sandboxed."""
+    config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    source = _chat_template(folder, config)
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.globals.update(raise_exception=_raise_from_template, strftime_now=lambda form: f"{datetime.now():{form}}")
+    messages = [{"role": "user", "content": prompt}]
+    try:
+        template = sandbox.from_string(source)
+        return template.render(special_tokens, messages=messages, add_generation_prompt=True, tools=None)
+    except Exception as error:  # a template can fail in any way that an expression can
+        raise InputError(
+            f"The chat template in {folder} failed: {error}.", "Leave out --chat and write the turn into --prompt."
+        ) from error
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8")
+    template = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    if not isinstance(template, str):
+        raise InputError(f"--chat: {folder} has no chat template.", "Leave out --chat.")
+    return template
+
+
+def _raise_from_template(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise NeuronLoaderError(f"{path} is not a JSON object: {error}.", PREPARE_AGAIN) from error

@@ -1,0 +1,20 @@
+"""Two ways to test against NxD Inference without a device.
+
+`site` is a small double of the library that runs anywhere. It sits on the compiler and device packages of
+`tests.doubles.tnx`, whose variables make the compiler misbehave, and it computes with the reference model.
+
+`real` drives the real library, where that is importable, with the placeholders in `hardware` for the device packages.
+"""
+
+import os
+from pathlib import Path
+
+from tests.doubles import tnx
+
+SITE = Path(__file__).parent / "site"
+
+
+def environment():
+    """The variables that give a new process the double, on top of this one's paths."""
+    variables = tnx.environment("keep")
+    return variables | {"PYTHONPATH": os.pathsep.join([str(SITE), variables["PYTHONPATH"]])}

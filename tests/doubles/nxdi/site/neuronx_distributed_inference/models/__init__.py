@@ -1,0 +1,25 @@
+"""The real library has a package for each family. Here they are all one class, so the packages are made in a loop."""
+
+import sys
+import types
+
+from neuronx_distributed_inference.models.application_base import NeuronApplicationBase
+
+# As in 0.8, there is no Mistral.
+NAMES = {"llama": "Llama", "mixtral": "Mixtral", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
+CLASSES = {family: type(f"Neuron{name}ForCausalLM", (NeuronApplicationBase,), {}) for family, name in NAMES.items()}
+
+
+def _add_module(name, **contents):
+    module = sys.modules[f"{__name__}.{name}"] = types.ModuleType(f"{__name__}.{name}")
+    vars(module).update(contents, __path__=[])
+
+
+for _family, _cls in CLASSES.items():
+    _add_module(_family)
+    _add_module(f"{_family}.modeling_{_family}", **{_cls.__name__: _cls})
+
+# vLLM imports these whatever the model, and uses them only for images.
+_add_module("mllama")
+_add_module("mllama.utils", create_vision_mask=None)
+_add_module("mllama.image_transform", get_all_supported_aspect_ratios=None)
