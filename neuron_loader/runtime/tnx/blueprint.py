@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers_neuronx as tnx
 
+from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.runtime.tnx.construct import give_meta_parameters, make_model
 from neuron_loader.runtime.tnx.patches import Placeholder, weightless
@@ -18,7 +19,7 @@ def plan_model(config: Mapping[str, Any], settings: Settings) -> Any:
     try:
         with weightless():
             model = make_model(config, settings)
-            give_meta_parameters(model, config)
+            give_meta_parameters(model, Architecture.of(config))
             model.load_weights()
     except (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(

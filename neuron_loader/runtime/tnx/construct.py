@@ -3,13 +3,16 @@
 import copy
 import os
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 import transformers
 import transformers_neuronx as tnx
 
+from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import UnsupportedError
+from neuron_loader.layouts.families import FAMILIES
 from neuron_loader.settings import Settings
 
 _CLASSES = {
@@ -28,10 +31,10 @@ _NESTED_OPTIONS = {
 }
 
 
-def make_model(config: Mapping[str, Any], settings: Settings, **overrides: Any) -> Any:
+def make_model(config: Mapping[str, Any], settings: Settings) -> Any:
     """The model as `from_pretrained` makes it, before it is pointed at any weights."""
     model_config = transformers.AutoConfig.for_model(**config)
-    arguments = model_arguments(settings) | overrides
+    arguments = _model_arguments(settings)
     if config["model_type"] == "gpt2":
         arguments["prompt_batch_size"] = settings.max_num_seqs  # or it continues one prompt that many times
     model = getattr(tnx, _CLASSES[config["model_type"]])(model_config, **arguments)
@@ -46,7 +49,7 @@ def make_model(config: Mapping[str, Any], settings: Settings, **overrides: Any) 
     return model
 
 
-def model_arguments(settings: Settings) -> dict[str, Any]:
+def _model_arguments(settings: Settings) -> dict[str, Any]:
     """Our settings as keywords of `from_pretrained`. By default there is one graph for prompts and one for tokens."""
     return {
         "tp_degree": settings.tp,
@@ -58,42 +61,35 @@ def model_arguments(settings: Settings) -> dict[str, Any]:
     }
 
 
-def give_meta_parameters(model: Any, config: Mapping[str, Any]) -> None:
+def give_meta_parameters(model: Any, architecture: Architecture) -> None:
     """Give every parameter its checkpoint's shape and the dtype that the library declared. None is then read."""
-    matrices = _matrix_shapes(transformers.AutoConfig.for_model(**config))
-    hidden = matrices["lm_head"][1]
+    matrices = _matrix_shapes(architecture)
     for path, module in model.chkpt_model.named_modules():
         for name, declared in list(module.named_parameters(recurse=False)):
-            shape: tuple[int, ...] = (hidden,)  # a norm's
+            shape: tuple[int, ...] = (architecture.hidden,)  # a norm's
             if isinstance(module, torch.nn.Embedding):
-                shape = (module.num_embeddings, hidden)
+                shape = (module.num_embeddings, architecture.hidden)
             elif isinstance(module, torch.nn.Linear):
-                shape = next(shape for ending, shape in matrices.items() if f".{path}".endswith(f".{ending}"))
+                shape = next(shape for pattern, shape in matrices.items() if fnmatchcase(path, pattern))
                 if name == "bias":
                     shape = shape[:1]
-                elif config["model_type"] == "gpt2" and path != "lm_head":
+                elif FAMILIES[architecture.family].inputs_first and path != "lm_head":
                     shape = shape[::-1]
             empty = torch.empty(shape, dtype=declared.dtype, device="meta")
             setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
 
 
-def _matrix_shapes(config: Any) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs) of the linear layers of every family, by the ending of their names."""
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    kv = hidden // heads * (getattr(config, "num_key_value_heads", None) or heads)
-    mlp = next(
-        filter(None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "n_inner"))), 4 * hidden
-    )
-    shapes = {
-        "lm_head": (config.vocab_size, hidden),
-        "q_proj o_proj out_proj attn.c_proj dense": (hidden, hidden),
-        "k_proj v_proj": (kv, hidden),
-        "c_attn query_key_value": (3 * hidden, hidden),
-        "gate_proj up_proj w1 w3 fc1 c_fc dense_h_to_4h": (mlp, hidden),
-        "down_proj w2 fc2 mlp.c_proj dense_4h_to_h": (hidden, mlp),
-        "gate": (getattr(config, "num_local_experts", 0), hidden),
-    }
-    return {name: shape for names, shape in shapes.items() for name in names.split()}
+def _matrix_shapes(model: Architecture) -> dict[str, tuple[int, int]]:
+    """(outputs, inputs) of each linear layer, by a pattern for its name."""
+    family = FAMILIES[model.family]
+    query, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    outputs = dict(zip(family.qkv, [query + 2 * kv] if family.qkv_packing else [query, kv, kv], strict=True))
+    outputs |= dict.fromkeys(family.mlp_in, model.mlp)
+    if family.router:
+        outputs[family.router] = model.experts
+    shapes = {name: (size, model.hidden) for name, size in outputs.items()}
+    shapes |= {family.attention_out: (model.hidden, query), family.mlp_out: (model.hidden, model.mlp)}
+    return {"lm_head": (model.vocab, model.hidden)} | {f"*.{name.format('*')}": shape for name, shape in shapes.items()}
 
 
 def _neuron_config(settings: Settings) -> Any:

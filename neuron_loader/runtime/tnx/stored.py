@@ -1,6 +1,5 @@
 """Reads a prepared folder's tensors into torch, each through a mapping that lasts only as long as the tensor."""
 
-import json
 import mmap
 import os
 from dataclasses import dataclass
@@ -10,20 +9,12 @@ from typing import Any
 import torch
 import xxhash
 
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.dtypes import NUMPY
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, checksum
 from neuron_loader.units import MiB
-
-_DTYPES = {
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "F32": "float32",
-    "F64": "float64",
-    "F8_E4M3": "float8_e4m3fn",
-    "I8": "int8",
-    "I32": "int32",
-    "I64": "int64",
-}
 
 
 @dataclass(frozen=True)
@@ -61,21 +52,15 @@ class Stored:
 
 
 def stored_tensors(folder: Folder, file: str) -> dict[str, Stored]:
-    """What `file` holds: nothing, if the folder was made without it. The manifest vouches for the header."""
-    if (record := folder.manifest.files.get(file)) is None:
-        return {}
-    path = folder.path / file
-    with path.open("rb") as stream:
-        head = stream.read(8)
-        head += stream.read(min(int.from_bytes(head, "little"), 16 * MiB))
-    if checksum(head) != record.checksum:
+    path, record = folder.path / file, folder.manifest.files[file]
+    place = LocalFile(path)
+    tensors = read_safetensors(place)
+    if checksum(place.read(0, min(tensor.offset for tensor in tensors.values()))) != record.checksum:
         raise NeuronLoaderError(f"{path}: its header does not match its checksum.", PREPARE_AGAIN)
-    header, tensors = json.loads(head[8:]), {}
-    for name, digest in record.tensors.items():
-        start, end = header[name]["data_offsets"]
-        dtype = getattr(torch, _DTYPES[header[name]["dtype"]])
-        tensors[name] = Stored(path, name, dtype, tuple(header[name]["shape"]), len(head) + start, end - start, digest)
-    return tensors
+    return {
+        name: Stored(path, name, getattr(torch, NUMPY[t.dtype].name), t.shape, t.offset, t.nbytes, record.tensors[name])
+        for name, t in tensors.items()
+    }
 
 
 def as_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

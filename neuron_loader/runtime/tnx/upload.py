@@ -11,6 +11,7 @@ import transformers_neuronx as tnx
 
 from neuron_loader.errors import MismatchError
 from neuron_loader.events import Event, Progress
+from neuron_loader.layouts.families import FAMILIES
 from neuron_loader.runtime.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
 from neuron_loader.runtime.tnx.embedding import DiskEmbedding
 from neuron_loader.runtime.tnx.patches import Placeholder
@@ -21,8 +22,6 @@ HOST_FILE = "host_embedding.safetensors"
 
 # A folder may hold these for the library's own loader. We let the library make them, for the batch size at hand.
 _SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_tokens"}
-_TOKEN_EMBEDDINGS = {"embed_tokens", "wte", "word_embeddings"}
-_HOST_MODULES = {*_TOKEN_EMBEDDINGS, "wpe", "embed_positions", "word_embeddings_layernorm"}
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,12 @@ def match(model: Any, folder: Folder) -> Binding:
         device[placeholder] = Weight(ranks, transposed)
 
     host = {}
-    for name, parameter in model.chkpt_model.named_parameters():
-        if name.split(".")[-2] in _HOST_MODULES and not model.neuron_config.on_device_embedding:
-            # It keeps its name in the checkpoint, which may lack the leading `model.` or `transformer.`.
-            stored_name = name if (HOST_FILE, name) in unused else name.partition(".")[2]
-            host[name] = take(HOST_FILE, stored_name, parameter.shape)
+    if not model.neuron_config.on_device_embedding:
+        family = FAMILIES[model.config.model_type]
+        for name, parameter in model.chkpt_model.named_parameters():
+            short = name.removeprefix(family.prefix)  # it keeps its checkpoint's name, which may be this one
+            if short.rpartition(".")[0] in (family.embedding, family.positions, family.embedding_norm):
+                host[name] = take(HOST_FILE, short if (HOST_FILE, short) in unused else name, parameter.shape)
 
     for (file, name), stored in unused.items():
         if stored.nbytes and name.partition("*")[0] not in _SAMPLING:
@@ -88,7 +88,7 @@ def match(model: Any, folder: Folder) -> Binding:
 def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
     """Fill the model. The host holds one tensor, for all ranks, at a time."""
     for name, stored in binding.host.items():
-        _place_on_host(model.chkpt_model, name, stored)
+        _place_on_host(model, name, stored)
     tnx.ops.init()
     on_device = {}
     done, total = 0, sum(weight.nbytes for weight in binding.device.values())
@@ -113,10 +113,10 @@ def _wants_attention_output_turned(model: Any) -> bool:
     return bool(model.decoder_lm_head.layers[0].attn_out_sharding == 0) != bool(stored_by_rows)
 
 
-def _place_on_host(root: Any, name: str, stored: Stored) -> None:
+def _place_on_host(model: Any, name: str, stored: Stored) -> None:
     parent, module, attribute = name.rsplit(".", 2)
-    owner = root.get_submodule(parent)
-    if module in _TOKEN_EMBEDDINGS:
+    owner = model.chkpt_model.get_submodule(parent)
+    if name.endswith(f"{FAMILIES[model.config.model_type].embedding}.weight"):
         setattr(owner, module, DiskEmbedding(stored))
     else:
         values = stored.mapped().to(torch.float32, copy=True)
