@@ -17,17 +17,18 @@ from neuron_loader.errors import (
 from neuron_loader.events import Event
 
 if TYPE_CHECKING:
-    from neuron_loader.api.compile import compile
+    from neuron_loader.api.compile import Compiled, compile
     from neuron_loader.api.generate import generate
     from neuron_loader.api.load import load
     from neuron_loader.api.plan import plan
     from neuron_loader.api.prepare import Prepared, prepare
     from neuron_loader.api.tensors import iter_tensors
-    from neuron_loader.api.verify import Verified, verify
+    from neuron_loader.api.verify import VerificationError, Verified, verify
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Compiled",
     "Event",
     "InputError",
     "MismatchError",
@@ -36,6 +37,7 @@ __all__ = [
     "ResourceError",
     "ToolchainError",
     "UnsupportedError",
+    "VerificationError",
     "Verified",
     "compile",
     "generate",
@@ -48,6 +50,7 @@ __all__ = [
 
 _HOMES = {
     "compile": "compile",
+    "Compiled": "compile",
     "generate": "generate",
     "iter_tensors": "tensors",
     "load": "load",
@@ -55,6 +58,7 @@ _HOMES = {
     "prepare": "prepare",
     "Prepared": "prepare",
     "verify": "verify",
+    "VerificationError": "verify",
     "Verified": "verify",
 }
 

@@ -44,9 +44,8 @@ def warn(progress: Progress | None, message: str) -> None:
 class Meter:
     """Puts progress events into words, with the rate and time left since their stage began."""
 
-    SECONDS_BETWEEN_LINES = 10
-
-    def __init__(self) -> None:
+    def __init__(self, seconds_between_lines: float = 10) -> None:
+        self._seconds_between_lines = seconds_between_lines
         self._first: Event | None = None
         self._began = self._last_line = 0.0
 
@@ -54,7 +53,7 @@ class Meter:
         """Whether a log should get a line for this event: the first and last of a stage, and a few between."""
         now = time.monotonic()
         due = self._starts_stage(event) or event.done >= event.total
-        if due := due or now - self._last_line >= self.SECONDS_BETWEEN_LINES:
+        if due := due or now - self._last_line >= self._seconds_between_lines:
             self._last_line = now
         return due
 

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 LAYOUTS = ("tnx", "nxdi")
 DTYPES = ("bf16", "f16", "f32")
+TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 QUANTIZATIONS = ("s8", "f8e4m3fn")
 TARGETS = ("trn1", "inf2", "trn1n", "trn2")
 
@@ -56,6 +57,8 @@ class Settings:
     """The ranks whose files are written, or None for all."""
     ignore_tensors: tuple[str, ...] = ()
     """Patterns for source tensors that the user agrees to lose."""
+    vocab_pad_divisor: int | None = None
+    """transformers-neuronx's NEURON_VOCAB_PAD_DIVISOR."""
     vllm: str | None = None
     """The version of vLLM whose requests `neuron_config` includes."""
 

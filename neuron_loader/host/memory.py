@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from neuron_loader.host.files import text_or_empty
 from neuron_loader.units import KiB
 
 _ROOT = Path("/")
@@ -39,7 +40,7 @@ def available_memory(root: Path = _ROOT) -> int:
 
 def cgroups(root: Path = _ROOT) -> Iterator[Cgroup]:
     """Each cgroup, v1 or v2, that limits this process: its own and every ancestor."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in text_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             mount, limit_file, usage_file, total = "sys/fs/cgroup", "memory.max", "memory.current", ""
@@ -51,21 +52,14 @@ def cgroups(root: Path = _ROOT) -> Iterator[Cgroup]:
         # A container may see its host's path for a cgroup that is mounted at the root, so the root is tried too.
         own = PurePosixPath(path.lstrip("/"))
         for folder in (root / mount / part for part in (own, *own.parents)):
-            limit = _read(folder / limit_file).strip()
+            limit = text_or_empty(folder / limit_file).strip()
             if limit.isdigit():
                 stat = _figures(folder / "memory.stat")
                 cached = stat.get(f"{total}inactive_file", 0) + stat.get(f"{total}active_file", 0)
                 dirty = stat.get("total_dirty" if total else "file_dirty", 0)
-                usage = int(_read(folder / usage_file) or 0)
+                usage = int(text_or_empty(folder / usage_file) or 0)
                 yield Cgroup(int(limit), max(0, usage - cached + dirty))
 
 
 def _figures(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", text_or_empty(path), re.MULTILINE)}

@@ -12,6 +12,7 @@ import xxhash
 from neuron_loader import __version__
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.settings import Settings
+from neuron_loader.units import MiB
 
 MANIFEST = "neuron_loader.json"
 GRAPHS = "graphs"
@@ -23,6 +24,17 @@ PREPARE_AGAIN = "Run the command that prepared it again, with --force."
 
 def checksum(data: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def hash_range(path: Path, offset: int, size: int) -> xxhash.xxh3_64:
+    """The state of a checksum after these bytes of a file."""
+    hasher = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while size and (data := file.read(min(size, MiB))):
+            hasher.update(data)
+            size -= len(data)
+    return hasher
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,10 @@ def publish(work: Path, final: Path) -> None:
     discard(work)
 
 
+def is_work_area(path: Path) -> bool:
+    return path.name.endswith(WORK_SUFFIX) and (path / _MARK).exists()
+
+
 def discard(work: Path) -> None:
     """Remove a work area, its mark last, so that a half-removed one is still known to be ours."""
     for entry in sorted(work.iterdir(), key=lambda entry: entry.name == _MARK):

@@ -1,0 +1,127 @@
+"""Fills a work area with a whole prepared folder, carrying on from whatever an interrupted run left there."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+
+import xxhash
+
+from neuron_loader import __version__
+from neuron_loader.checkpoint.companions import contents
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.errors import ResourceError
+from neuron_loader.layouts.plan import Piece, Plan, header, offsets
+from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
+from neuron_loader.store.manifest import FileRecord, checksum, hash_range
+from neuron_loader.store.publish import sync, write_synced
+from neuron_loader.stream import linux
+from neuron_loader.stream.budget import Geometry
+from neuron_loader.stream.executor import Begun, execute
+from neuron_loader.stream.schedule import spill_bytes
+from neuron_loader.stream.supply import spool_bytes
+from neuron_loader.stream.writer import Writer
+from neuron_loader.units import MiB, format_size
+
+JOURNAL_EVERY = 128 * MiB
+"""A kill loses at most this, plus the bands in flight."""
+
+
+def convert(
+    checkpoint: Checkpoint, plan: Plan, key: str, geometry: Geometry, work: Path, report: Callable[[int], None]
+) -> dict[str, FileRecord]:
+    """Write and sync everything but the manifest under `work/new`. `report` gets the bytes of weights done so far."""
+    folder, journal, job = work / "new", work / "journal", f"{__version__} {key}"
+    entries = read_journal(journal, job)
+    if entries is None:
+        journal.unlink(missing_ok=True)
+        for leftover in (folder, work / "spool"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        start_journal(journal, job)
+    _require_disk(checkpoint, plan, geometry, work)
+
+    records = {name: _copy(checkpoint, name, folder) for name in checkpoint.companions}
+    write_synced(folder / "config.json", plan.config_json)
+    records["config.json"] = FileRecord(len(plan.config_json), checksum(plan.config_json))
+
+    starts: dict[Piece, int] = {}
+    for name, pieces in plan.files.items():
+        head, path = header(pieces), folder / name
+        starts |= offsets(pieces, len(head))
+        records[name] = FileRecord(len(head) + sum(piece.output.nbytes for piece in pieces), checksum(head))
+        if entries and not (path.exists() and path.stat().st_size == records[name].size):
+            entries = {place: entry for place, entry in entries.items() if entry.file != name}
+        path.parent.mkdir(exist_ok=True)
+        linux.allocate(path, records[name].size)
+        with path.open("r+b") as file:
+            file.write(head)
+
+    checksums, begun = _resume(entries or {}, folder, starts)
+    done = sum(each.rows * piece.output.row_bytes for piece, each in begun.items())
+    report(done)
+    writer, unrecorded, recorded = Writer(), {}, done
+    with closing(execute(plan, geometry, work, writer, lambda at: (folder / at.file, starts[at]), begun)) as advances:
+        for piece, rows, checksums[piece], nbytes in advances:
+            unrecorded[piece] = Entry(piece.file, piece.key, rows, checksums[piece])
+            done += nbytes
+            if done - recorded >= JOURNAL_EVERY:
+                writer.sync()
+                require_unchanged(checkpoint)
+                extend_journal(journal, unrecorded.values())
+                unrecorded, recorded = {}, done
+            report(done)
+    writer.sync()
+    require_unchanged(checkpoint)
+
+    for name, pieces in plan.files.items():
+        sync(folder / name)
+        tensors = {piece.key: checksums.get(piece, checksum(b"")) for piece in pieces}
+        records[name] = FileRecord(records[name].size, records[name].checksum, tensors)
+    return records
+
+
+def require_unchanged(checkpoint: Checkpoint) -> None:
+    """A remote file is checked with every response instead."""
+    for place in (*checkpoint.places, *checkpoint.companions.values()):
+        if isinstance(place, LocalFile):
+            place.require_unchanged()
+
+
+def _resume(
+    entries: Mapping[tuple[str, str], Entry], folder: Path, starts: Mapping[Piece, int]
+) -> tuple[dict[Piece, str], dict[Piece, Begun]]:
+    checksums, begun = {}, {}
+    for piece, start in starts.items():
+        if entry := entries.get((piece.file, piece.key)):
+            hasher = None
+            if entry.rows < piece.output.rows:  # its checksum has to go on from where it was
+                hasher = hash_range(folder / piece.file, start, entry.rows * piece.output.row_bytes)
+                if hasher.hexdigest() != entry.checksum:
+                    continue
+            checksums[piece], begun[piece] = entry.checksum, Begun(entry.rows, hasher)
+    return checksums, begun
+
+
+def _copy(checkpoint: Checkpoint, name: str, folder: Path) -> FileRecord:
+    path, hasher = folder / name, xxhash.xxh3_64()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for data in contents(checkpoint.companions[name]):
+            file.write(data)
+            hasher.update(data)
+    sync(path)
+    return FileRecord(path.stat().st_size, hasher.hexdigest())
+
+
+def _require_disk(checkpoint: Checkpoint, plan: Plan, geometry: Geometry, work: Path) -> None:
+    pieces = sum(len(output.ranks) for output in plan.outputs)
+    local = (place.size for place in checkpoint.companions.values() if isinstance(place, LocalFile))
+    needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry) + spool_bytes(plan)
+    needed -= sum(path.stat().st_blocks * 512 for path in work.rglob("*") if path.is_file())
+    if needed > (free := shutil.disk_usage(work).free):
+        raise ResourceError(
+            f"The prepared folder needs {format_size(needed)} of disk, and {work.parent} has {format_size(free)} free.",
+            f"Free {format_size(needed - free)} (`neuron-prep cache prune` may help), or point --out or "
+            "NEURON_LOADER_CACHE at a larger disk.",
+        )

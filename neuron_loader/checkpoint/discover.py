@@ -1,0 +1,149 @@
+"""From what the user typed to a Checkpoint: which repository, which of its files, and whether they agree."""
+
+import os
+import re
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from neuron_loader.checkpoint import text
+from neuron_loader.checkpoint.companions import checked, companion_names
+from neuron_loader.checkpoint.config import normalise
+from neuron_loader.checkpoint.local import LocalFile, LocalFolder
+from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.checkpoint.torch_file import read_torch_file
+from neuron_loader.checkpoint.types import Checkpoint, Place, Repository, SourceTensor
+from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.events import Progress
+
+# In transformers' order of preference, except that an index beats a stray single file.
+_WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w. -]*)*/?")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+
+
+def open_checkpoint(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    *,
+    keep_download: bool = False,
+    progress: Progress | None = None,
+) -> Checkpoint:
+    """Read the config and headers of a folder, a weights file, a hub id (with any subfolder) or an S3 prefix."""
+    repository, chosen = _locate(model, revision, keep_download, progress)
+    weights = _weights_file(repository, chosen)
+    if "config.json" not in repository.names:
+        raise InputError(f"{repository.name} has no config.json.", "Put the model's config.json beside its weights.")
+    config = repository.place("config.json")
+    normalised = normalise(text.read_json(config), config.name)
+    first = repository.place(weights)
+    tensors = _read_index(repository, first) if weights.endswith(".json") else _read(first)
+    places = {tensor.place for tensor in tensors.values()}
+    for place in {config, first, *places}:
+        place.remember()
+    return Checkpoint(
+        name=repository.name,
+        commit=repository.commit,
+        config=normalised,
+        tensors=tensors,
+        companions={name: checked(repository.place(name)) for name in companion_names(repository.names)},
+        download_bytes=sum(place.size for place in places if not isinstance(place, LocalFile)),
+    )
+
+
+def _locate(
+    model: str | os.PathLike[str], revision: str | None, keep_download: bool, progress: Progress | None
+) -> tuple[Repository, str | None]:
+    """The repository, and the file in it that the user pointed at, if any."""
+    name = os.fspath(model)
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    on_disk = bool(name) and os.path.lexists(path)
+    if not on_disk and isinstance(model, str) and _HUB_ID.fullmatch(name):
+        from neuron_loader.checkpoint.hub import HubFolder
+
+        return HubFolder(name, revision or "main", keep_download, progress), None
+    if not on_disk and not name.startswith("s3://"):
+        raise InputError(
+            f"{name or 'The empty name'} is not a folder on this machine.",
+            "Give a model's folder, a hub id such as meta-llama/Meta-Llama-3-8B, or s3://bucket/prefix.",
+        )
+    if revision is not None:
+        raise InputError(f"--revision applies to hub models, and {name} is not one.", "Leave it out.")
+    if not on_disk:
+        from neuron_loader.checkpoint.s3 import S3Prefix
+
+        return S3Prefix(name), None
+    return (LocalFolder(path), None) if path.is_dir() else (LocalFolder(path.parent), path.name)
+
+
+def _weights_file(repository: Repository, chosen: str | None) -> str:
+    """The index or single file that holds the model, or the reason why there is none."""
+    names, where = repository.names, repository.name
+    if chosen and chosen != "config.json" and not _SHARD.search(chosen) and not chosen.startswith("adapter_"):
+        if chosen.endswith(".gguf"):
+            raise text.gguf_error(f"{where}/{chosen}")
+        if not chosen.endswith((".safetensors", ".bin", ".pt", ".pth", ".index.json")):
+            raise InputError(f"{where}/{chosen} is not a weights file.", "Give the model's folder.")
+        return chosen
+    if "neuron_loader.json" in names:
+        raise InputError(
+            f"{where} is a prepared folder, not a checkpoint.",
+            "Give it to `neuron-prep compile`, `verify`, `generate` or `serve`, or name the original model here.",
+        )
+    if not (chosen or "").startswith("adapter_"):
+        for name in _WEIGHTS:
+            if name in names:
+                return name
+    if "adapter_config.json" in names:
+        base = text.read_json(repository.place("adapter_config.json")).get("base_model_name_or_path")
+        raise UnsupportedError(
+            f"{where} holds only a LoRA adapter, for the base model {shlex.quote(str(base or 'that it came from'))}.",
+            "Merge it into the base model with PEFT's merge_and_unload, save that, and prepare the result.",
+        )
+    found = sorted(name for name in names if name.endswith((".safetensors", ".bin", ".gguf", ".pth")))
+    if gguf := [name for name in found if name.endswith(".gguf")]:
+        raise text.gguf_error(f"{where}/{gguf[0]}")
+    if shards := [name for name in found if _SHARD.search(name)]:
+        index = _WEIGHTS[0] if shards[0].endswith(".safetensors") else _WEIGHTS[2]
+        raise InputError(f"{where} has shards such as {shards[0]}, but no {index}.", "Download that file too.")
+    raise InputError(
+        f"{where} has no model.safetensors, pytorch_model.bin or index of either.",
+        f"It has {found[0]}: if that holds the model under transformers' names, give that file's path."
+        if found
+        else "Give the folder that holds the model's weights and config.json.",
+    )
+
+
+def _read(place: Place) -> dict[str, SourceTensor]:
+    reader = read_safetensors if place.name.endswith(".safetensors") else read_torch_file
+    return reader(place)
+
+
+def _read_index(repository: Repository, index: Place) -> dict[str, SourceTensor]:
+    homes = text.read_json(index).get("weight_map")
+    if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+        raise InputError(f"{index.name} has no weight_map from tensor names to files.", text.DOWNLOAD_AGAIN)
+    text.require_few_enough(len(homes), index.name)
+    homes = {tensor: home.removeprefix("./") for tensor, home in homes.items()}
+    files = sorted(set(homes.values()))
+    for file in files:
+        if "/" in file or "\\" in file or file == "..":
+            raise InputError(f"{index.name} names {file}, a path outside its folder.", "Shards belong beside it.")
+        if file not in repository.names:
+            raise InputError(f"{index.name} names the shard {file}, which is missing.", "Download that file too.")
+    with ThreadPoolExecutor(8) as pool:
+        shards = dict(zip(files, pool.map(_read, [repository.place(file) for file in files]), strict=True))
+
+    for tensor, home in homes.items():
+        if tensor not in shards[home]:
+            raise InputError(
+                f"{index.name} puts tensor {tensor} in {home}, which does not have it.",
+                "The files come from different versions of the model. Download them again.",
+            )
+    # A tensor that the index forgot is kept, as transformers keeps it, so that the layout must account for it.
+    return {
+        tensor.name: tensor
+        for file, shard in shards.items()
+        for tensor in shard.values()
+        if homes.get(tensor.name, file) == file
+    }

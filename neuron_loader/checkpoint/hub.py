@@ -1,0 +1,182 @@
+"""Checkpoints on the Hugging Face hub, pinned to one commit. A file already in the hub's cache is used in place."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from neuron_loader.checkpoint import text, web
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.remote import (
+    RemoteFile,
+    Response,
+    Transient,
+    UnreachableError,
+    memorise,
+    recall,
+    retrying,
+)
+from neuron_loader.checkpoint.types import Place, Repository
+from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.events import Progress, note, warn
+from neuron_loader.store.manifest import is_inside
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LISTING_ATTEMPTS = 4  # fewer than for weights, so that a machine with no network soon falls back on its cache
+
+Listing = dict[str, Any]
+"""The `commit`, and `sizes`: each file's size, or None if that is not known."""
+
+
+class HubFolder(Repository):
+    def __init__(self, model: str, revision: str, keep_download: bool, progress: Progress | None) -> None:
+        parts = model.strip("/").split("/")
+        self._repo, self._folder = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+        self._revision, self._keep_download, self._progress = revision, keep_download, progress
+        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{self._repo.replace('/', '--')}"
+        self._endpoint = constants.ENDPOINT.rstrip("/")
+        token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else huggingface_hub.get_token()
+        self._client = web.Client(self._endpoint, token, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        self.name = "/".join(parts)
+        listing = self._list()
+        self.commit, self._sizes = listing["commit"], listing["sizes"]
+        self.names = frozenset(name.removeprefix(self._folder) for name in self._sizes if name.startswith(self._folder))
+
+    def place(self, name: str) -> Place:
+        path = self._folder + name
+        identity, cached = f"{self._repo}@{self.commit}/{path}", self._cache / "snapshots" / str(self.commit) / path
+        if cached.is_file():
+            return LocalFile(cached, identity)
+        if self._keep_download and not constants.HF_HUB_OFFLINE:
+            return LocalFile(self._download(path), identity)
+        url = f"{self._endpoint}/{self._repo}/resolve/{self.commit}/{quote(path)}"
+        return _HubFile(self._repo, path, identity, self._sizes[path], url, self._client)
+
+    def _list(self) -> Listing:
+        memo = f"{self._endpoint}/{self._repo}@{self._revision}"
+        remembered = recall(memo)
+        if remembered and _COMMIT.fullmatch(self._revision):
+            return remembered
+        if constants.HF_HUB_OFFLINE:
+            cause = "HF_HUB_OFFLINE is set"
+        else:
+            try:
+                listing = retrying(self._ask_for_listing, self._repo, _LISTING_ATTEMPTS)
+            except UnreachableError as error:
+                cause = error.message.removesuffix(".")
+            else:
+                if listing != remembered:
+                    memorise(memo, listing)
+                return listing
+        if not (known := remembered or self._cached_listing()):
+            raise InputError(
+                f"{self._repo} is not a folder here, nor in the hub's cache, and we are offline: {cause}.",
+                "Unset HF_HUB_OFFLINE, check the network and HF_ENDPOINT, or give the model's folder.",
+            )
+        if not constants.HF_HUB_OFFLINE:
+            warn(self._progress, f"{cause}. Using the commit that was last seen, {known['commit'][:12]}.")
+        return known
+
+    def _ask_for_listing(self) -> Listing:
+        url = f"{self._endpoint}/api/models/{self._repo}/revision/{quote(self._revision, safe='')}?blobs=true"
+        with self._client.get(url, {}) as reply:
+            if reply.status != 200:
+                raise _refusal(reply, self._repo, f"revision {self._revision}")
+            raw = bytearray()
+            for data in reply.body:
+                raw += data
+                text.require_within_limit(len(raw), f"The hub's description of {self._repo}")
+        info = text.parse_json(bytes(raw), f"The hub's description of {self._repo}", "Check HF_ENDPOINT.")
+        try:
+            sizes = {file["rfilename"]: file.get("size") for file in info["siblings"] if is_inside(file["rfilename"])}
+            if _COMMIT.fullmatch(info["sha"]) and all(isinstance(size, int | None) for size in sizes.values()):
+                return {"commit": info["sha"], "sizes": sizes}
+        except (KeyError, TypeError):
+            pass
+        raise InputError(f"The hub's description of {self._repo} lacks its commit or files.", "Check HF_ENDPOINT.")
+
+    def _cached_listing(self) -> Listing | None:
+        """What an earlier download by the hub's own client left."""
+        ref = self._cache / "refs" / self._revision
+        commit = ref.read_text().strip() if ref.is_file() else self._revision
+        snapshot = self._cache / "snapshots" / commit
+        if not _COMMIT.fullmatch(commit) or not snapshot.is_dir():
+            return None
+        files = (os.path.relpath(path, snapshot) for path in snapshot.rglob("*") if path.is_file())
+        return {"commit": commit, "sizes": dict.fromkeys(files)}
+
+    def _download(self, path: str) -> Path:
+        note(self._progress, f"Downloading {path} into the hub's cache.")
+        try:
+            return Path(huggingface_hub.hf_hub_download(self._repo, path, revision=self.commit))
+        except Exception as error:  # the classes differ between the client's versions, and the text may be a signed URL
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise NeuronLoaderError(
+                f"{self._repo}/{path} could not be downloaded: {type(error).__name__}.",
+                "Check the network and your access to the model, and run the command again.",
+            ) from None
+
+
+class _HubFile(RemoteFile):
+    def __init__(self, repo: str, path: str, identity: str, size: int | None, url: str, client: web.Client) -> None:
+        super().__init__(f"{repo}/{path}", identity, size)
+        self._repo, self._path, self._url, self._client = repo, path, url, client
+        self._link = url
+        """Where the hub last sent us. Going straight there saves a round trip, and the hub's rate limit."""
+
+    @contextmanager
+    def request(self, first: int, last: int) -> Iterator[Response]:
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(
+                f"{self.name} is not in the hub's cache, and HF_HUB_OFFLINE is set.",
+                f"Unset it, or fetch the model first with `hf download {shlex.quote(self._repo)}`.",
+            )
+        link = self._link
+        with self._client.get(link, {"Range": f"bytes={first}-{last}"}) as reply:
+            if reply.status == 416:
+                raise self._changed("is shorter than its server first said")
+            if reply.status not in (200, 206):
+                if link == self._url and web.origin(reply.url) == web.origin(link):
+                    raise _refusal(reply, self._repo, self._path)
+                self._link = self._url  # the signed link has expired, and the hub will sign another
+                raise Transient(f"its download link was refused with {reply.status}")
+            if reply.status == 206 and "Content-Range" not in reply.headers:
+                raise Transient("the server did not say which range it sent")
+            self._link = reply.url
+            linked = next(filter(None, (hop.get("X-Linked-ETag") for hop in reply.earlier_headers)), None)
+            versions = {web.origin(reply.url): reply.headers.get("ETag"), "hub": linked}
+            length = reply.headers.get("Content-Length", "")
+            yield Response(
+                reply.headers["Content-Range"] if reply.status == 206 else None,
+                int(length) if length.isdigit() else None,
+                {who: etag.removeprefix("W/") for who, etag in versions.items() if etag},
+                reply.body,
+            )
+
+
+def _refusal(reply: web.Reply, repo: str, what: str) -> NeuronLoaderError:
+    code = reply.headers.get("X-Error-Code")
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if code == "GatedRepo" or reply.status == 403:
+        return InputError(
+            f"{repo} is gated, and we have no token that gives access to it.",
+            f"Accept its terms at https://huggingface.co/{repo}, then {log_in}.",
+        )
+    if code == "RevisionNotFound":
+        return InputError(f"{repo} has no {what}.", "Give --revision a branch, tag or commit that it has.")
+    if code == "EntryNotFound":
+        return InputError(f"{what} is missing from {repo}.", "Check the model's page, or try another --revision.")
+    if reply.status in (401, 404):  # the hub does not tell a missing repository from a private one
+        return InputError(
+            f"{repo} was not found: it is not a folder here, and the hub has no such model or it is private.",
+            f"Check the spelling. For a private model, {log_in}.",
+        )
+    return NeuronLoaderError(f"The hub answered {reply.status} for {what} of {repo}.", "Check HF_ENDPOINT.")

@@ -1,0 +1,144 @@
+"""Finds the tensors in a `pytorch_model.bin`, in torch's zip format or the one before 1.6, without torch."""
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+from neuron_loader.checkpoint import text
+from neuron_loader.checkpoint.safetensors_file import are_counts
+from neuron_loader.checkpoint.types import Place, SourceTensor
+from neuron_loader.checkpoint.unpickle import ForbiddenError, Storage, TensorRecord, unpickle
+from neuron_loader.dtypes import itemsize
+from neuron_loader.errors import InputError
+from neuron_loader.units import KiB
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+Records = dict[str, TensorRecord]
+Locate = Callable[[Storage], int]
+
+
+def read_torch_file(place: Place) -> dict[str, SourceTensor]:
+    start = place.read(0, 64)
+    text.refuse_impostor(start, place.name)
+    try:
+        records, locate = _read_zip(place) if start.startswith(b"PK") else _read_legacy(place)
+        return {name: _tensor(name, record, place, locate(record.storage)) for name, record in records.items()}
+    except ForbiddenError as error:
+        raise InputError(
+            f"{place.name} holds more than tensors: its pickle asks for {error}, and we never run a checkpoint's code.",
+            "If you trust it, load it yourself and save it with `save_pretrained`, which writes safetensors.",
+        ) from error
+    except (ValueError, KeyError, NotImplementedError, struct.error, zipfile.BadZipFile) as error:
+        raise InputError(f"{place.name} is damaged or was cut off: {error}.", text.DOWNLOAD_AGAIN) from error
+
+
+def _read_zip(place: Place) -> tuple[Records, Locate]:
+    with zipfile.ZipFile(_Reader(place)) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+
+    def data_offset(name: str, size: int | None = None) -> int:
+        if name not in members:
+            raise ValueError(f"it lacks its member {name}")
+        member = members[name]
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"its member {name} is compressed, which torch.save never does")
+        if size not in (None, member.file_size) or member.header_offset < 0:
+            raise ValueError(f"its member {name} has the wrong size or place")
+        magic, name_size, extra_size = struct.unpack("<4s22xHH", place.read(member.header_offset, 30))
+        if magic != b"PK\x03\x04":
+            raise ValueError(f"its member {name} is not where its directory says")
+        return int(member.header_offset + 30 + name_size + extra_size)
+
+    def contents(name: str) -> bytes:
+        offset = data_offset(name)
+        text.require_within_limit(members[name].file_size, f"The member {name} of {place.name}")
+        return place.read(offset, members[name].file_size)
+
+    if "byteorder" in members and contents("byteorder") != b"little":
+        raise ValueError("it was written on a big-endian machine")
+    records = _records(unpickle(io.BytesIO(contents("data.pkl"))), place)
+    return records, lambda storage: data_offset(f"data/{storage.key}", _size_of(storage))
+
+
+def _read_legacy(place: Place) -> tuple[Records, Locate]:
+    """Five pickles, then each storage after its element count."""
+    file = io.BufferedReader(_Reader(place), 256 * KiB)
+    if place.read(0, 1) != b"\x80" or unpickle(file) != _LEGACY_MAGIC:
+        raise ValueError("it was not written by torch.save")
+    _, system, state, keys = (unpickle(file) for _ in range(4))
+    if not (isinstance(system, dict) and system.get("little_endian") and isinstance(keys, list)):
+        raise ValueError("it is not a little-endian torch file")
+    records = _records(state, place)
+    storages = {record.storage.key: record.storage for record in records.values()}
+    offsets, end = {}, file.tell()
+    for key in keys:
+        if not isinstance(key, str) or key not in storages:
+            raise ValueError("it holds a storage that no tensor uses")
+        offsets[storages[key]] = end + 8
+        end += 8 + _size_of(storages[key])
+    if end != place.size:
+        raise ValueError(f"it has {place.size} bytes and needs {end}")
+    return records, offsets.__getitem__
+
+
+def _records(state: Any, place: Place) -> Records:
+    if not isinstance(state, dict):
+        raise ValueError("it does not hold a state dict")
+    text.require_few_enough(len(state), place.name)
+    for name, value in state.items():
+        if not isinstance(value, TensorRecord):
+            raise InputError(
+                f"{place.name} is not a plain state dict: its entry {name} is not a tensor.",
+                "Save the model with `save_pretrained`.",
+            )
+    return state
+
+
+def _tensor(name: str, record: TensorRecord, place: Place, storage_offset: int) -> SourceTensor:
+    storage, start, shape, strides = record
+    if not (are_counts([start]) and are_counts(shape) and are_counts(strides) and len(shape) == len(strides)):
+        raise ValueError(f"tensor {name} lacks a sound shape, strides or offset")
+    offset = storage_offset + start * itemsize(storage.dtype)
+    tensor = SourceTensor(name, place, offset, storage.dtype, tuple(shape), tuple(strides))
+    if offset + tensor.extent > min(storage_offset + _size_of(storage), place.size):
+        raise ValueError(f"tensor {name} reaches past the end of its storage")
+    return tensor
+
+
+def _size_of(storage: Storage) -> int:
+    return storage.elements * itemsize(storage.dtype)
+
+
+class _Reader(io.RawIOBase):
+    """A Place as a file, which gives up once more has been read from it than any header needs."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._position = self._spent = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._place.size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._place.size - self._position)
+        size = left if size < 0 else min(size, left)
+        self._spent += size
+        text.require_within_limit(self._spent, f"The directory of {self._place.name}")
+        data = self._place.read(self._position, size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

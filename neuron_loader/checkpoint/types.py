@@ -1,0 +1,118 @@
+"""A checkpoint as plain data: a config and, for each tensor, a typed window on bytes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Event
+from typing import Any
+
+from neuron_loader.checkpoint.config import Architecture
+from neuron_loader.dtypes import itemsize
+from neuron_loader.errors import NeuronLoaderError
+
+
+class SourceChangedError(NeuronLoaderError):
+    """What was converted so far cannot be trusted."""
+
+    def __init__(self, name: str, cause: str = "changed while it was being read") -> None:
+        super().__init__(f"{name} {cause}.", "Run the command again once nothing is writing to the checkpoint.")
+
+
+class Place(ABC):
+    """Anything that serves byte ranges."""
+
+    name: str
+    """For messages. It never holds a token or a signature."""
+    identity: str
+    """Changes whenever the contents do."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def stream(self, offset: int, size: int, cancelled: Event | None = None) -> Iterator[bytes]:
+        """Exactly these bytes, in short runs. Setting `cancelled` ends any wait with InterruptedError."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """For headers and other small reads. Stops short at the end of the file."""
+        size = min(size, self.size - offset)
+        return b"".join(self.stream(offset, size)) if size > 0 else b""
+
+    def remember(self) -> None:  # noqa: B027
+        """Keep what was read so far, which has proved sound, to save asking for it again."""
+
+
+class Repository(ABC):
+    """A folder of files: on this machine, at one commit on the hub, or under an S3 prefix."""
+
+    name: str
+    names: frozenset[str]
+    commit: str | None = None
+
+    @abstractmethod
+    def place(self, name: str) -> Place: ...
+
+
+@dataclass(frozen=True, slots=True)
+class SourceTensor:
+    name: str
+    place: Place
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements. Only a `.bin` file can have any but `row_major(shape)`."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * itemsize(self.dtype)
+
+    @property
+    def extent(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * itemsize(self.dtype)
+
+    @property
+    def T(self) -> "SourceTensor":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def rows(self, rows: range) -> "SourceTensor":
+        offset = self.offset + rows.start * self.strides[0] * itemsize(self.dtype)
+        return SourceTensor(self.name, self.place, offset, self.dtype, (len(rows), *self.shape[1:]), self.strides)
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    commit: str | None
+    config: dict[str, Any]
+    """config.json in transformers 4's spellings, with defaults filled in."""
+    tensors: Mapping[str, SourceTensor]
+    companions: Mapping[str, Place]
+    """The tokenizer, chat template and generation config, by file name."""
+    download_bytes: int
+    """The size of the weights that are not on this machine."""
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.of(self.config, f"{self.name}/config.json")
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """The files that hold tensors."""
+        return list(dict.fromkeys(tensor.place for tensor in self.tensors.values()))
+
+    @property
+    def identity(self) -> list[Any]:
+        """JSON data that changes whenever the checkpoint does."""
+        return [self.config, sorted(place.identity for place in (*self.places, *self.companions.values()))]

@@ -1,0 +1,31 @@
+"""`neuron-prep verify`."""
+
+import click
+
+from neuron_loader.cli import options
+from neuron_loader.cli.output import Output, reporting
+from neuron_loader.units import format_size, parse_size, printable
+
+
+@click.command("verify", short_help="Check every checksum of a prepared folder.")
+@click.argument("folder", metavar="DIR")
+@click.option("--source", metavar="MODEL", help="Also convert this checkpoint again, without writing, and compare.")
+@options.revision_option
+@options.memory_option
+@reporting
+def command(output: Output, folder: str, source: str | None, revision: str | None, max_memory: str) -> int:
+    """Check every checksum of the prepared folder DIR, and name any damaged file and tensor."""
+    from neuron_loader.api.verify import VerificationError, verify
+    from neuron_loader.stream.budget import Budget
+
+    budget = Budget(parse_size(max_memory, "--max-memory"))
+    try:
+        result = verify(folder, source, revision=revision, max_memory=budget, progress=output.progress)
+    except VerificationError as error:
+        output.say(f"error: {error}")
+        output.result(error.result.to_json())
+        return error.status
+    against = "their checksums" + (f" and {source}" if source else "")
+    counts = f"{result.tensors} tensors in {result.files} files ({format_size(result.nbytes)})"
+    output.result(result.to_json(), printable(f"OK: {counts} match {against}."))
+    return 0

@@ -1,0 +1,62 @@
+"""Checks a library's NeuronConfig keywords against a table, so that none is misspelt, mistyped or ignored."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from neuron_loader.errors import InputError, UnsupportedError
+
+
+class Only(NamedTuple):
+    """The library takes other values, but they change its weights in ways that we do not reproduce."""
+
+    value: object
+
+
+Rule = type | tuple[object, ...] | Only | Mapping[str, Any]
+"""A type, the allowed values, the one supported value, or the rules for a nested object."""
+
+_KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list"}
+
+
+def check_keywords(given: Mapping[str, Any], rules: Mapping[str, Rule], library: str, path: str = "") -> None:
+    for keyword, value in given.items():
+        name, rule = f"--neuron-config: {path}{keyword}", rules.get(keyword)
+        if rule is None:
+            close = difflib.get_close_matches(keyword, list(rules), 1)
+            raise UnsupportedError(
+                f"{name} is not an option of {library} that we know to be safe.",
+                f"Did you mean {close[0]}?" if close else "Leave it out.",
+            )
+        if value is None:
+            continue
+        if isinstance(rule, Only):
+            if value != rule.value:
+                raise UnsupportedError(
+                    f"{name} = {json.dumps(value)} is not supported: it changes the weights that {library} stores.",
+                    f"Leave it out, or set it to {json.dumps(rule.value)}.",
+                )
+        elif isinstance(rule, Mapping):
+            if not isinstance(value, Mapping):
+                raise InputError(f"{name} is {json.dumps(value)}.", "Give an object with that option's arguments.")
+            check_keywords(value, rule, library, f"{path}{keyword}.")
+        elif isinstance(rule, tuple):
+            if value not in rule:
+                raise InputError(f"{name} is {json.dumps(value)}.", f"Give one of {json.dumps(rule)}.")
+        elif rule is not object and type(value) is not rule:
+            raise InputError(f"{name} is {json.dumps(value)}.", f"Give {_KINDS[rule]}.")
+
+
+def refuse_ignored(config: Mapping[str, Any], assumed: Mapping[str, tuple[object, ...]], library: str) -> None:
+    """Refuse a model whose config asks for something that the library would silently compute another way."""
+    for field, values in assumed.items():
+        value = config.get(field)
+        if field == "rope_scaling" and value:
+            value = value["rope_type"]
+        if value is not None and value not in values:
+            raise UnsupportedError(
+                f"config.json has {field} = {json.dumps(value)}, but {library} would silently run this "
+                f"{config['model_type']} model as if it were {json.dumps(values[0])}, and give wrong results.",
+                "Try the other --layout, or a model without that setting.",
+            )

@@ -1,0 +1,228 @@
+"""Matrices that are described and never held: rectangles of source data placed on a field of zeros.
+
+Transposing, padding, repeating heads, fusing and cutting into ranks are all arithmetic on those rectangles.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from neuron_loader.checkpoint.types import SourceTensor
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """One row of values that the checkpoint does not hold, such as rank numbers."""
+
+    values: Sequence[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    """How a library quantises: scale = max(|w|) / `limit` for each output feature, and w becomes w / scale."""
+
+    dtype: str
+    limit: int
+    rounded_to: str | None = None
+    """The type that w is rounded to first, if any."""
+    least_scale: float = 0.0
+    by_reciprocal: bool = False
+    """w * (1 / scale), which rounds about one value in 13,000 differently."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scales:
+    """One row: the scale of each index along `axis` of a tensor."""
+
+    tensor: SourceTensor
+    axis: int
+    scheme: Scheme
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """The tensor of `scales`, divided by them and rounded."""
+
+    scales: Scales
+
+
+Source = SourceTensor | Constant | Scales | Quantized
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """These rows and columns of a source, perhaps transposed, with their first element at (`top`, `left`)."""
+
+    source: Source
+    rows: range
+    columns: range
+    transposed: bool = False
+    top: int = 0
+    left: int = 0
+
+    @property
+    def T(self) -> "Block":
+        return Block(self.source, self.rows, self.columns, not self.transposed, self.left, self.top)
+
+    @property
+    def tensor(self) -> SourceTensor | None:
+        """The tensor whose bytes it reads, if any."""
+        if isinstance(self.source, Quantized):
+            return self.source.scales.tensor
+        return self.source if isinstance(self.source, SourceTensor) else None
+
+    def within(self, rows: range, columns: range, top: int = 0, left: int = 0) -> "Block | None":
+        """The part inside a window, once the window's corner is moved to (`top`, `left`)."""
+        down, across = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+        down = down[max(0, rows.start - self.top) : max(0, rows.stop - self.top)]
+        across = across[max(0, columns.start - self.left) : max(0, columns.stop - self.left)]
+        if not down or not across:
+            return None
+        top += max(0, self.top - rows.start)
+        left += max(0, self.left - columns.start)
+        if self.transposed:
+            down, across = across, down
+        return Block(self.source, down, across, self.transposed, top, left)
+
+
+def clip(blocks: Iterable[Block], rows: range, columns: range, top: int = 0, left: int = 0) -> list[Block]:
+    return [part for block in blocks if (part := block.within(rows, columns, top, left))]
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    height: int
+    width: int
+    blocks: tuple[Block, ...]
+
+    @classmethod
+    def whole(cls, source: Source, height: int, width: int) -> "Matrix":
+        return cls(height, width, (Block(source, range(height), range(width)),))
+
+    @classmethod
+    def of(cls, tensor: SourceTensor) -> "Matrix":
+        """A matrix as it is, and a vector as a column. Every block's rows then lie in the order of the file."""
+        if len(tensor.shape) == 1:
+            row = replace(tensor, shape=(1, *tensor.shape), strides=(0, *tensor.strides))
+            return cls.whole(row, *row.shape).T
+        if tensor.strides[0] < tensor.strides[1]:
+            return cls.of(tensor.T).T
+        return cls.whole(tensor, *tensor.shape)
+
+    @classmethod
+    def column(cls, values: Sequence[float]) -> "Matrix":
+        return cls.whole(Constant(values), 1, len(values)).T
+
+    @property
+    def T(self) -> "Matrix":
+        return Matrix(self.width, self.height, tuple(block.T for block in self.blocks))
+
+    def pick(self, groups: Sequence[int | None], size: int) -> "Matrix":
+        """Rearrange the rows, taken in groups of `size`. None stands for a group of zeros."""
+        blocks: list[Block] = []
+        start = 0
+        for stop, last in enumerate(groups, 1):
+            if last is not None and stop < len(groups) and groups[stop] == last + 1:
+                continue  # neighbours stay one block
+            if last is not None:
+                rows = range((last + 1 - (stop - start)) * size, (last + 1) * size)
+                blocks += clip(self.blocks, rows, range(self.width), start * size)
+            start = stop
+        return Matrix(len(groups) * size, self.width, tuple(blocks))
+
+    def padded(self, height: int) -> "Matrix":
+        return Matrix(height, self.width, self.blocks)
+
+    def quantized(self, scheme: Scheme) -> "tuple[Matrix, Matrix]":
+        """A whole tensor with one scale for each row, and those scales as a column."""
+        (block,) = self.blocks
+        assert isinstance(block.source, SourceTensor)
+        scales = Scales(block.source, int(block.transposed), scheme)
+        values = Matrix(self.height, self.width, (replace(block, source=Quantized(scales)),))
+        return values, Matrix.whole(scales, 1, self.height).T
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One above the other."""
+    blocks: list[Block] = []
+    top = 0
+    for matrix in matrices:
+        blocks += clip(matrix.blocks, range(matrix.height), range(matrix.width), top)
+        top += matrix.height
+    return Matrix(top, matrices[0].width, tuple(blocks))
+
+
+@dataclass(frozen=True, slots=True)
+class _Window:
+    """Rank r sees `height` by `width` of the blocks, from r steps along `axis`. Past their end it sees zeros."""
+
+    blocks: tuple[Block, ...]
+    height: int
+    width: int
+    axis: Literal[0, 1, None]
+    top: int = 0
+    left: int = 0
+
+    @property
+    def T(self) -> "_Window":
+        axis: Literal[0, 1, None] = None if self.axis is None else 0 if self.axis else 1
+        return _Window(tuple(block.T for block in self.blocks), self.width, self.height, axis, self.left, self.top)
+
+    def seen_by(self, rank: int) -> list[Block]:
+        row = rank * self.height if self.axis == 0 else 0
+        column = rank * self.width if self.axis == 1 else 0
+        rows, columns = range(row, row + self.height), range(column, column + self.width)
+        return clip(self.blocks, rows, columns, self.top, self.left)
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A matrix of the same shape for every rank. Its size does not grow with their number."""
+
+    height: int
+    width: int
+    windows: tuple[_Window, ...]
+
+    @property
+    def T(self) -> "Split":
+        return Split(self.width, self.height, tuple(window.T for window in self.windows))
+
+    @property
+    def tensors(self) -> set[SourceTensor]:
+        """Those whose bytes any rank reads."""
+        return {block.tensor for window in self.windows for block in window.blocks if block.tensor}
+
+    def blocks(self, rank: int) -> list[Block]:
+        return [block for window in self.windows for block in window.seen_by(rank)]
+
+
+def cut_rows(matrix: Matrix, tp: int) -> Split:
+    """An equal share for each rank, with zeros at the end if the rows do not divide."""
+    return _split(matrix, -(-matrix.height // tp), 0)
+
+
+def cut_columns(matrix: Matrix, tp: int) -> Split:
+    return cut_rows(matrix.T, tp).T
+
+
+def copied(matrix: Matrix) -> Split:
+    return _split(matrix, matrix.height, None)
+
+
+def first_rank_only(matrix: Matrix) -> Split:
+    """For a bias that is added before the ranks' results are summed."""
+    return _split(matrix, matrix.height, 0)
+
+
+def fuse(splits: Sequence[Split]) -> Split:
+    """Each rank's share of the first, above its share of the second, and so on."""
+    windows: list[_Window] = []
+    top = 0
+    for split in splits:
+        windows += (replace(window, top=window.top + top) for window in split.windows)
+        top += split.height
+    return Split(top, splits[0].width, tuple(windows))
+
+
+def _split(matrix: Matrix, height: int, axis: Literal[0, None]) -> Split:
+    return Split(height, matrix.width, (_Window(matrix.blocks, height, matrix.width, axis),))

@@ -1,0 +1,1 @@
+"""NxD Inference: a file for each rank, holding every layer's tensors."""

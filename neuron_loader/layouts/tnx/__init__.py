@@ -1,0 +1,1 @@
+"""transformers-neuronx: a file for each layer, holding every rank's tensors."""

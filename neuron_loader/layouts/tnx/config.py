@@ -1,0 +1,43 @@
+"""The folder's config.json: the model's own, plus the fields that transformers-neuronx saves."""
+
+from typing import Any
+
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.settings import TORCH_DTYPES, Settings
+
+
+def folder_config(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    model = checkpoint.architecture
+    rotary = {"attention_head_size": model.head_dim, "rotary_percentage": 1, "position_interpolation_factor": None}
+    of_family: dict[str, dict[str, Any]] = {
+        "llama": {**rotary, "rope_scaling": None, "is_eagle": False, "bias": True},
+        "mistral": {**rotary, "sliding_window": None},
+        "mixtral": {**rotary, "sliding_window": None},
+        "gpt2": {
+            "n_embd": model.hidden,
+            "n_head": model.heads,
+            "n_kv_head": model.heads,
+            "n_layer": model.layers,
+            "max_position_embeddings": model.max_positions,
+            "intermediate_dim": 4 * model.hidden,
+        },
+        "opt": {"word_embed_proj_dim": model.hidden},
+        "bloom": {
+            "hidden_size": model.hidden,
+            "embed_dim": model.hidden,
+            "attention_head_size": model.head_dim,
+            "n_head": model.heads,
+            "n_layer": model.layers,
+        },
+    }
+    return {
+        **of_family[model.family],
+        **checkpoint.config,
+        "is_presharded_checkpoint": True,
+        "torch_dtype": TORCH_DTYPES[settings.dtype],
+        "amp": settings.dtype,
+        "tp_degree": settings.tp,
+        "batch_size": settings.max_num_seqs,
+        # vLLM takes this as a limit on --max-model-len, so it is the model's own and not the length asked for.
+        "n_positions": model.max_positions or settings.max_model_len,
+    }

@@ -1,0 +1,161 @@
+"""Runs a Plan's tasks on a few threads, and hands back finished strips in order."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.layouts.matrix import Scales
+from neuron_loader.layouts.plan import Piece, Plan
+from neuron_loader.stream.budget import Geometry
+from neuron_loader.stream.mapping import surviving_truncation
+from neuron_loader.stream.render import Magnitudes, Renderer
+from neuron_loader.stream.schedule import Band, Measure, Strip, Task, scales_of, schedule
+from neuron_loader.stream.supply import Supply
+from neuron_loader.stream.writer import Writer
+
+
+class Advance(NamedTuple):
+    """The first `rows` rows of a piece are written, and have this checksum. `nbytes` of them are new."""
+
+    piece: Piece
+    rows: int
+    checksum: str
+    nbytes: int
+
+
+class Begun(NamedTuple):
+    """The rows of a piece that an earlier run made, and the state of its checksum if there are more."""
+
+    rows: int
+    hasher: xxhash.xxh3_64 | None
+
+
+Destination = Callable[[Piece], tuple[Path, int]]
+"""The file and offset of a piece's first byte."""
+
+_Result = Future[list[Advance]]
+
+
+def execute(
+    plan: Plan,
+    geometry: Geometry,
+    scratch: Path,
+    writer: Writer,
+    destination: Destination | None,
+    begun: Mapping[Piece, Begun],
+) -> Generator[Advance, None, None]:
+    """Make every piece. With no `destination` only the checksums are made. Close the generator to stop early."""
+    (scratch / "spill").touch()
+    spill = LocalFile(scratch / "spill")
+    done = {piece: each.rows for piece, each in begun.items()}
+    last_use = {
+        scales: index
+        for index, task in enumerate(schedule(plan, geometry, done, spill))
+        for scales in _scales_used(task)
+    }
+    supply = Supply(schedule(plan, geometry, done, spill), geometry, scratch / "spool", spill)
+    hashers = {piece: each.hasher for piece, each in begun.items() if each.hasher}
+    run = _Run(geometry, supply, writer, destination, spill.path, hashers)
+    running: deque[tuple[int, Task, _Result]] = deque()
+
+    def finish_oldest() -> list[Advance]:
+        index, task, result = running.popleft()
+        advances = result.result()
+        supply.release(index, task)
+        for scales in _scales_used(task):
+            if last_use[scales] == index:
+                del run.magnitudes[scales], measuring[scales]
+        return advances
+
+    # Workers take tasks in order, and a task waits only for earlier ones, so none can wait for ever.
+    measuring: dict[Scales, list[_Result]] = {}
+    latest: dict[Piece, _Result] = {}
+    with surviving_truncation(), ThreadPoolExecutor(geometry.workers, "band") as pool, closing(supply):
+        try:
+            for index, task in enumerate(schedule(plan, geometry, done, spill)):
+                while running and (task.fence or len(running) > geometry.workers):
+                    yield from finish_oldest()
+                fetches = supply.require(index, task)
+                if isinstance(task, Measure):
+                    if task.scales not in measuring:
+                        run.magnitudes[task.scales], measuring[task.scales] = Magnitudes(task.scales), []
+                    result = pool.submit(run.measure, task, fetches)
+                    measuring[task.scales].append(result)
+                else:
+                    measures = [each for scales in _scales_used(task) for each in measuring[scales]]
+                    earlier = [latest.pop(strip.piece) for strip in task.strips if strip.piece in latest]
+                    result = pool.submit(run.make, task, [*fetches, *measures], earlier)
+                    last = {strip.piece: strip for strip in task.strips if strip.piece}
+                    latest |= {piece: result for piece, strip in last.items() if strip.rows.stop < piece.output.rows}
+                running.append((index, task, result))
+            while running:
+                yield from finish_oldest()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _scales_used(task: Task) -> set[Scales]:
+    return {scales for block in task.blocks if (scales := scales_of(block))}
+
+
+class _Run:
+    """What the workers do, and what they share."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        supply: Supply,
+        writer: Writer,
+        destination: Destination | None,
+        spill: Path,
+        hashers: dict[Piece, xxhash.xxh3_64],
+    ) -> None:
+        self.magnitudes: dict[Scales, Magnitudes] = {}
+        self._geometry, self._supply, self._writer = geometry, supply, writer
+        self._destination, self._spill, self._hashers = destination, spill, hashers
+        self._local = threading.local()
+
+    def measure(self, task: Measure, inputs: list[Future[None]]) -> list[Advance]:
+        for each in inputs:
+            each.result()
+        self._renderer().measure(task, self.magnitudes[task.scales])
+        return []
+
+    def make(self, band: Band, inputs: list[Future[None] | _Result], earlier: list[_Result]) -> list[Advance]:
+        for each in inputs:
+            each.result()
+        places = [self._place(strip) for strip in band.strips]
+        made = self._renderer().render(band, [offset for _, offset in places], self.magnitudes)
+        for (path, offset), data in zip(places, made, strict=True):
+            if path:
+                self._writer.write(path, offset, data)
+        for each in earlier:  # a checksum takes a piece's bytes in order
+            each.result()
+        advances = []
+        for strip, data in zip(band.strips, made, strict=True):
+            if piece := strip.piece:
+                hasher = self._hashers.pop(piece, None) or xxhash.xxh3_64()
+                hasher.update(data.data)
+                advances.append(Advance(piece, strip.rows.stop, hasher.hexdigest(), strip.nbytes))
+                if strip.rows.stop < piece.output.rows:
+                    self._hashers[piece] = hasher
+        return advances
+
+    def _place(self, strip: Strip) -> tuple[Path | None, int]:
+        if strip.piece is None:
+            return self._spill, strip.rows.start
+        path, start = self._destination(strip.piece) if self._destination else (None, 0)
+        return path, start + strip.rows.start * strip.piece.output.row_bytes
+
+    def _renderer(self) -> Renderer:
+        if not hasattr(self._local, "renderer"):
+            self._local.renderer = Renderer(self._geometry, self._supply.window)
+        renderer: Renderer = self._local.renderer
+        return renderer

@@ -1,0 +1,125 @@
+"""Transposing, casting and quantising, a tile at a time so that the work stays in the processor's cache."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.layouts.matrix import Scheme
+from neuron_loader.layouts.plan import TILE
+
+_TILE_ROWS, _TILE_ELEMENTS = 256, 128 * 1024
+_ROW_PADDING = 32  # rows that are a power of two apart would fight for the same cache lines
+
+_F32, _BF16, _F16 = NUMPY["F32"], NUMPY["BF16"], NUMPY["F16"]
+_INFINITY_BITS = {_F16: 0x7C00, _BF16: 0x7F80}
+
+
+class OutOfRange(Exception):
+    """A finite value has no finite form in the target type."""
+
+
+class Kernels:
+    """One worker's scratch tiles, and the operations that need them. Each takes source and target in the same shape."""
+
+    def __init__(self) -> None:
+        size = 4 * (_TILE_ELEMENTS + _TILE_ROWS * _ROW_PADDING)
+        self._wide, self._narrow = np.empty(size, np.uint8), np.empty(size, np.uint8)
+
+    def convert(self, source: Array, target: Array) -> None:
+        """A target that is a transposed view is filled through a scratch tile, which is six times faster."""
+        if source.dtype == target.dtype and target.strides[1] == target.itemsize:
+            _bits(target)[...] = _bits(source)
+            return
+        for tile in _tiles(source):
+            _bits(target[tile])[...] = _bits(self._cast(source[tile], target.dtype))
+
+    def quantize(self, source: Array, target: Array, scales: Array, scheme: Scheme) -> None:
+        """`scales` is a row or a column. A feature whose scale is zero becomes zeros, not NaNs."""
+        scales = np.where(scales == 0, np.float32(1), scales)
+        factors = np.broadcast_to(np.float32(1) / scales if scheme.by_reciprocal else scales, source.shape)
+        apply = np.multiply if scheme.by_reciprocal else np.divide
+        # Only a scale so small that it lost precision can send a value past the limit.
+        clip = scales.min() < np.finfo(np.float32).tiny
+        for tile in _tiles(source):
+            values = source[tile]
+            if scheme.rounded_to and NUMPY[scheme.rounded_to] not in (source.dtype, _F32):
+                values = self._cast(values, NUMPY[scheme.rounded_to])
+            wide = _scratch(self._wide, values.shape, _F32, 0)
+            _widen(values, wide)
+            apply(wide, factors[tile], out=wide)
+            if target.dtype == np.int8:
+                np.rint(wide, out=wide)
+                if clip:
+                    np.clip(wide, -128, 127, out=wide)
+            narrow = _scratch(self._narrow, wide.shape, target.dtype, 2 * _ROW_PADDING)
+            np.copyto(narrow, wide, casting="unsafe")
+            _bits(target[tile])[...] = _bits(narrow)
+
+    def largest(self, source: Array, axis: int) -> Array:
+        """The largest magnitude at each index along `axis`, as F32. It is not finite if any value is not."""
+        # Without their sign, floats sort as integers do, with infinity and NaN on top.
+        bits = _bits(source)
+        result = np.zeros(source.shape[axis], bits.dtype)
+        for tile in _tiles(source):
+            magnitudes = _scratch(self._wide, bits[tile].shape, bits.dtype, 0)
+            np.bitwise_and(bits[tile], np.iinfo(bits.dtype).max >> 1, out=magnitudes)
+            np.maximum(result[tile[axis]], magnitudes.max(axis=1 - axis), out=result[tile[axis]])
+        return result.view(source.dtype).astype(_F32)
+
+    def _cast(self, source: Array, dtype: np.dtype[Any]) -> Array:
+        result = _scratch(self._narrow, source.shape, dtype, _ROW_PADDING)
+        if source.dtype == dtype:
+            _bits(result)[...] = _bits(source)
+        elif dtype == _F32:
+            _widen(source, result)
+        else:
+            if source.dtype != _F32:
+                source = _widen(source, _scratch(self._wide, source.shape, _F32, 0))
+            narrow(source, result)
+        return result
+
+
+def narrow(source: Array, target: Array) -> None:
+    """F32 to a 16-bit float, to the nearest and ties to even."""
+    with np.errstate(all="ignore"):
+        np.copyto(target, source, casting="unsafe")
+        magnitudes = _bits(target) & 0x7FFF
+        if magnitudes.max() >= _INFINITY_BITS[target.dtype]:
+            lost = source[(magnitudes == _INFINITY_BITS[target.dtype]) & np.isfinite(source)]
+            if lost.size:
+                raise OutOfRange(float(lost[0]))
+
+
+def tile_rows(source: Array, target: Array, rows: int) -> None:
+    """`source` holds `rows` rows from each TILE of a matrix; `target` gets as many rows of its tiled form."""
+    tiles = _bits(source).reshape(-1, rows, source.shape[1] // TILE, TILE).transpose(1, 2, 0, 3)
+    _bits(target).reshape(tiles.shape)[...] = tiles
+
+
+def _widen(source: Array, target: Array) -> Array:
+    if source.dtype == _BF16:  # three times faster than its own cast
+        np.left_shift(_bits(source), 16, out=_bits(target), dtype=np.uint32)
+    else:
+        target[...] = source
+    return target
+
+
+def _tiles(array: Array) -> Iterator[tuple[slice, slice]]:
+    height = min(array.shape[0], _TILE_ROWS)
+    width = _TILE_ELEMENTS // height // 64 * 64
+    for top in range(0, array.shape[0], height):
+        for left in range(0, array.shape[1], width):
+            yield slice(top, top + height), slice(left, left + width)
+
+
+def _scratch(buffer: Array, shape: tuple[int, ...], dtype: np.dtype[Any], padding: int) -> Array:
+    padded = shape[0], shape[1] + padding
+    return buffer[: math.prod(padded) * dtype.itemsize].view(dtype).reshape(padded)[:, : shape[1]]
+
+
+def _bits(array: Array) -> Array:
+    """NumPy copies its own integers much faster than a type from another package."""
+    return array.view(f"u{array.itemsize}")

@@ -1,0 +1,154 @@
+"""Makes the bytes of a task, in one worker's fixed buffers."""
+
+import mmap
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
+
+import numpy as np
+
+from neuron_loader.checkpoint.types import SourceTensor
+from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.errors import InputError
+from neuron_loader.layouts.matrix import Block, Constant, Quantized, Scales
+from neuron_loader.stream import kernels
+from neuron_loader.stream.budget import Geometry
+from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure, runs
+from neuron_loader.units import round_up
+
+OpenWindow = Callable[[SourceTensor, range], AbstractContextManager[Array]]
+
+
+class Magnitudes:
+    """The largest magnitude of each output feature of a tensor, as `Measure` tasks find them."""
+
+    def __init__(self, scales: Scales) -> None:
+        self._scales = scales
+        self._largest = np.zeros(scales.tensor.shape[scales.axis], np.float32)
+        self._lock = threading.Lock()
+
+    def include(self, rows: range, largest: Array) -> None:
+        tensor = self._scales.tensor
+        if not np.isfinite(largest).all():
+            raise InputError(
+                f"{tensor.place.name}: tensor {tensor.name} holds a NaN or an infinity, so it cannot be quantised.",
+                "The checkpoint is probably damaged: download or save it again.",
+            )
+        part = self._largest[rows.start : rows.stop] if self._scales.axis == 0 else self._largest
+        with self._lock:
+            np.maximum(part, largest, out=part)
+
+    @cached_property
+    def scales(self) -> Array:
+        """For when every row has been included."""
+        scheme, largest = self._scales.scheme, self._largest
+        if scheme.rounded_to not in (None, "F32"):  # rounding keeps order, so the largest stays the largest
+            largest = np.empty(largest.shape, NUMPY[scheme.rounded_to])
+            with _naming(self._scales.tensor):
+                kernels.narrow(self._largest, largest)
+        result: Array = largest.astype(np.float32) / np.float32(scheme.limit)
+        return np.maximum(result, np.float32(scheme.least_scale), out=result)
+
+
+class Renderer:
+    def __init__(self, geometry: Geometry, open_window: OpenWindow) -> None:
+        self._geometry = geometry
+        self._open_window = open_window
+        self._kernels = kernels.Kernels()
+        self._buffer = np.empty(0, np.uint8)
+
+    def measure(self, task: Measure, magnitudes: Magnitudes) -> None:
+        for rows in self._windows(task.scales.tensor, task.rows):
+            with self._open_window(task.scales.tensor, rows) as source:
+                largest = self._kernels.largest(source, task.scales.axis)
+            magnitudes.include(rows, largest)
+
+    def render(self, band: Band, offsets: Sequence[int], magnitudes: Mapping[Scales, Magnitudes]) -> list[Array]:
+        """Each strip's bytes, valid until the next call. Each lies within its pages as it will at its offset."""
+        self._reserve(sum(strip.nbytes * (1 + strip.tiled) for strip in band.strips))
+        results, tilings = [], []
+        copies: dict[SourceTensor, list[tuple[Block, Array]]] = {}
+        free = 0
+        for strip, offset in zip(band.strips, offsets, strict=True):
+            start = round_up(free, mmap.PAGESIZE) + offset % mmap.PAGESIZE
+            free = start + strip.nbytes * (1 + strip.tiled)
+            results.append(self._buffer[start : start + strip.nbytes])
+            raw = self._buffer[free - strip.nbytes : free]
+            matrix = raw.view(NUMPY[strip.dtype]).reshape(strip.height, strip.width)
+            if strip.tiled:
+                tilings.append((matrix, results[-1].view(matrix.dtype), len(strip.rows)))
+            if sum(len(block.rows) * len(block.columns) for block in strip.blocks) < matrix.size:
+                raw.fill(0)
+            for block in strip.blocks:
+                corner = matrix[block.top :, block.left :]
+                target = (corner.T if block.transposed else corner)[: len(block.rows), : len(block.columns)]
+                columns = slice(block.columns.start, block.columns.stop)
+                if block.tensor:
+                    copies.setdefault(block.tensor, []).append((block, target))
+                elif isinstance(block.source, Constant):
+                    target[0] = block.source.values[columns]
+                elif isinstance(block.source, Scales):
+                    target[0] = magnitudes[block.source].scales[columns]
+        for tensor, targets in copies.items():
+            with _naming(tensor):
+                self._sweep(tensor, targets, magnitudes)
+        for tiling in tilings:
+            kernels.tile_rows(*tiling)
+        return results
+
+    def _sweep(
+        self, tensor: SourceTensor, targets: list[tuple[Block, Array]], magnitudes: Mapping[Scales, Magnitudes]
+    ) -> None:
+        """Map each row that is wanted once, for all the blocks that want it."""
+        for wanted in _union([block.rows for block, _ in targets]):
+            for rows in self._windows(tensor, wanted):
+                with self._open_window(tensor, rows) as mapped:
+                    for block, whole_target in targets:
+                        first, last = max(rows.start, block.rows.start), min(rows.stop, block.rows.stop)
+                        if first >= last:
+                            continue
+                        columns = slice(block.columns.start, block.columns.stop)
+                        source = mapped[first - rows.start : last - rows.start, columns]
+                        target = whole_target[first - block.rows.start : last - block.rows.start]
+                        if isinstance(block.source, Quantized):
+                            of = block.source.scales
+                            scales = magnitudes[of].scales
+                            scales = scales[first:last, None] if of.axis == 0 else scales[None, columns]
+                            self._kernels.quantize(source, target, scales, of.scheme)
+                        else:
+                            self._kernels.convert(source, target)
+
+    def _windows(self, tensor: SourceTensor, rows: range) -> list[range]:
+        row_bytes = tensor.strides[0] * NUMPY[tensor.dtype].itemsize
+        return runs(rows, self._geometry.window // row_bytes if row_bytes else len(rows))
+
+    def _reserve(self, size: int) -> None:
+        padding = 2 * MAX_STRIPS * mmap.PAGESIZE
+        if len(self._buffer) < size + padding:
+            memory = mmap.mmap(-1, max(size, self._geometry.band) + padding, mmap.MAP_PRIVATE)
+            with suppress(OSError):  # a kernel without huge pages is only slower
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._buffer = np.frombuffer(memory, np.uint8)
+
+
+def _union(ranges: list[range]) -> list[range]:
+    merged: list[range] = []
+    for each in sorted(ranges, key=lambda each: each.start):
+        if merged and each.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, each.stop))
+        else:
+            merged.append(each)
+    return merged
+
+
+@contextmanager
+def _naming(tensor: SourceTensor) -> Iterator[None]:
+    try:
+        yield
+    except kernels.OutOfRange as error:
+        raise InputError(
+            f"{tensor.place.name}: tensor {tensor.name} holds {error.args[0]:g}, which overflows the chosen --dtype "
+            "(f16 stops at 65504).",
+            "Use --dtype bf16 or f32.",
+        ) from None

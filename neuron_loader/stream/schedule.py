@@ -1,0 +1,175 @@
+"""Cuts a Plan into tasks: plain values that say what to make, apart from the making."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
+from neuron_loader.dtypes import itemsize
+from neuron_loader.layouts.matrix import Block, Matrix, Quantized, Scales, clip, stack
+from neuron_loader.layouts.plan import TILE, Output, Piece, Plan
+from neuron_loader.stream.budget import Geometry
+from neuron_loader.units import KiB
+
+LONG_RUN = 256 * KiB
+"""Shorter writes are limited by a network disk's operations a second rather than by its bandwidth."""
+MAX_STRIPS = 64
+
+
+class Strip(NamedTuple):
+    """Rows that lie together in a file. `blocks` fill a matrix of `height` by `width`, in the order before tiling."""
+
+    piece: Piece | None
+    """None for a panel of the spill file, which begins at the byte `rows.start`."""
+    rows: range
+    dtype: str
+    height: int
+    width: int
+    blocks: list[Block]
+
+    @property
+    def nbytes(self) -> int:
+        return self.height * self.width * itemsize(self.dtype)
+
+    @property
+    def tiled(self) -> bool:
+        return self.piece is not None and self.piece.output.tiled
+
+
+@dataclass(frozen=True)
+class Band:
+    """As many strips as fit in a worker's buffer."""
+
+    strips: list[Strip]
+    fence: bool = False
+    """Whether all earlier tasks must end before this one starts."""
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for strip in self.strips for block in strip.blocks]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Find the largest magnitudes in some rows of a tensor. That must be done for all before any is quantised."""
+
+    scales: Scales
+    rows: range
+    fence = False
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(self.scales.tensor, self.rows, range(self.scales.tensor.shape[1]))]
+
+
+Task = Band | Measure
+
+
+def scales_of(block: Block) -> Scales | None:
+    source = block.source.scales if isinstance(block.source, Quantized) else block.source
+    return source if isinstance(source, Scales) else None
+
+
+def schedule(plan: Plan, geometry: Geometry, done: Mapping[Piece, int], spill: Place) -> Iterator[Task]:
+    """Tasks in order, leaving out the first `done[piece]` rows of each piece."""
+    measured: set[Scales] = set()
+    for output in plan.outputs:
+        starts = {rank: done.get(Piece(output, rank), 0) for rank in output.ranks}
+        starts = {rank: start for rank, start in starts.items() if start < output.rows and output.nbytes}
+        for band in _bands(output, starts, geometry, spill) if starts else ():
+            for block in band.blocks:
+                if (scales := scales_of(block)) and scales not in measured:
+                    measured.add(scales)
+                    row_bytes = scales.tensor.shape[1] * itemsize(scales.tensor.dtype)
+                    for rows in runs(range(scales.tensor.shape[0]), geometry.band // row_bytes):
+                        yield Measure(scales, rows)
+            yield band
+
+
+def spill_bytes(plan: Plan, geometry: Geometry) -> int:
+    """The most that the spill file will hold."""
+    return max((output.nbytes for output in plan.outputs if _needs_spill(output, geometry)), default=0)
+
+
+def runs(whole: range, length: int) -> list[range]:
+    """As few runs of at most `length` as can be, all about as long, and at least one long."""
+    count = -(-len(whole) // max(1, length))
+    return [whole[len(whole) * index // count : len(whole) * (index + 1) // count] for index in range(count)]
+
+
+def _bands(output: Output, starts: Mapping[int, int], geometry: Geometry, spill: Place) -> Iterator[Band]:
+    blocks = {rank: output.split.blocks(rank) for rank in starts}
+    room = _room(output, geometry)
+
+    def strips(rank: int, source: list[Block], size: int) -> Iterator[Strip]:
+        for rows in runs(range(starts[rank], output.rows), size // output.row_bytes):
+            yield _strip(Piece(output, rank), source, rows)
+
+    if _needs_spill(output, geometry):
+        for rank in starts:
+            panels, from_panels = _panels(output, blocks[rank], geometry, spill)
+            for stage in (panels, strips(rank, from_panels, room)):
+                yield from (Band([strip], fence=not index) for index, strip in enumerate(stage))
+    elif any(_shares_source_rows(block) for each in blocks.values() for block in each):
+        # The ranks advance together, so that each source row is visited once for all of them.
+        size = min(room, max(room // len(starts), 2 * LONG_RUN))
+        all_strips = (strip for rank in starts for strip in strips(rank, blocks[rank], size))
+        yield from _packed(iter(sorted(all_strips, key=lambda strip: strip.rows.start)), room)
+    else:
+        yield from _packed((strip for rank in starts for strip in strips(rank, blocks[rank], room)), room)
+
+
+def _room(output: Output, geometry: Geometry) -> int:
+    """Tiling goes from one half of the buffer to the other."""
+    return geometry.band // 2 if output.tiled else geometry.band
+
+
+def _strip(piece: Piece, blocks: list[Block], rows: range) -> Strip:
+    split, columns = piece.output.split, range(piece.output.split.width)
+    # Row a of a tiled tensor is made of the rows a, a + TILE, a + 2 * TILE and so on of the matrix.
+    tops = range(0, split.height, TILE) if piece.output.tiled else range(1)
+    inside = [
+        block
+        for index, top in enumerate(tops)
+        for block in clip(blocks, range(top + rows.start, top + rows.stop), columns, index * len(rows))
+    ]
+    return Strip(piece, rows, piece.output.dtype, len(tops) * len(rows), split.width, inside)
+
+
+def _packed(strips: Iterator[Strip], room: int) -> Iterator[Band]:
+    band: list[Strip] = []
+    size = 0
+    for strip in strips:
+        if band and (size + strip.nbytes > room or len(band) == MAX_STRIPS):
+            yield Band(band)
+            band, size = [], 0
+        band.append(strip)
+        size += strip.nbytes
+    yield Band(band)
+
+
+def _shares_source_rows(block: Block) -> bool:
+    return block.tensor is not None and len(block.columns) < block.tensor.shape[1]
+
+
+def _needs_spill(output: Output, geometry: Geometry) -> bool:
+    """Each band of a transposed tensor sweeps all its source rows, which is cheap only while the kernel keeps them."""
+    rows = _room(output, geometry) // max(1, output.row_bytes)
+    if output.nbytes <= 3 * _room(output, geometry):
+        return False
+    piece = Piece(output, output.ranks[0])
+    first = _strip(piece, output.split.blocks(piece.rank), range(max(1, rows)))
+    swept = {block.tensor.rows(block.rows) for block in first.blocks if block.tensor and block.transposed}
+    return sum(rows.extent for rows in swept) > geometry.page_cache
+
+
+def _panels(output: Output, blocks: list[Block], geometry: Geometry, spill: Place) -> tuple[list[Strip], list[Block]]:
+    """Strips that copy a piece to the spill file a few columns at a time, and blocks that read it back from there."""
+    height, column_bytes = output.split.height, output.split.height * itemsize(output.dtype)
+    panels, stored = [], []
+    for columns in runs(range(output.split.width), geometry.band // column_bytes):
+        offset, shape = columns.start * column_bytes, (height, len(columns))
+        panels.append(Strip(None, range(offset, offset), output.dtype, *shape, clip(blocks, range(height), columns)))
+        tensor = SourceTensor(output.key, spill, offset, output.dtype, shape, row_major(shape))
+        stored.append(Matrix.whole(tensor, *shape).T)
+    return panels, list(stack(stored).T.blocks)

@@ -1,0 +1,25 @@
+"""Our bytes are those that the real libraries wrote."""
+
+import pytest
+from safetensors import safe_open
+
+import neuron_loader
+from tests.conformance.check import differences
+from tests.support.cases import NAMES, keywords_of, load_case, source_of
+from tests.support.geometry import TINY, TINY_AND_TIGHT, using
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_bytes_match_whatever_the_geometry(name, tmp_path):
+    case, source = load_case(name), source_of(name, tmp_path / "source")
+    manifests = set()
+    for index, geometry in enumerate([None, TINY, TINY_AND_TIGHT]):
+        with using(geometry):
+            folder = neuron_loader.prepare(source, out=tmp_path / str(index), **keywords_of(case)).path
+        assert differences(case, folder) == []
+        manifests.add((folder / "neuron_loader.json").read_bytes())
+    assert len(manifests) == 1
+    assert neuron_loader.verify(folder, source).ok
+    for file in folder.rglob("*.safetensors"):
+        with safe_open(file, "numpy") as opened:
+            assert opened.keys()
