@@ -77,7 +77,7 @@ def check_fit(
     if instance is None:
         return
     if error := refusal(architecture, plan, settings, instance):
-        raise error
+        raise type(error)(error.message, f"{error.remedy} `neuron-prep plan` shows what would fit.")
     for doubt in doubts(architecture, plan, settings, instance):
         warn(progress, doubt)
 
@@ -104,6 +104,8 @@ def doubts(architecture: Architecture, plan: Weights, settings: Settings, instan
         found.append(f"AWS does not document --tp {settings.tp} on {instance.name}; the runtime may reject it.")
     elif instance.family == "inf2" and settings.tp == 12:
         found.append("AWS's documents disagree on whether --tp 12 works on Inf2.")
+    if settings.layout == "tnx" and instance.family == "trn2":
+        found.append("transformers-neuronx predates Trn2. Use --layout nxdi there.")
     if settings.target and (settings.target == "trn2") != (instance.family == "trn2"):
         found.append(f"Graphs for --target {settings.target} do not run on {instance.name}.")
     if spare_bytes(architecture, plan, settings, instance) < MARGIN:
@@ -141,4 +143,4 @@ def _smaller_request(largest: Shapes, settings: Settings) -> str:
     flags = [f"--max-num-seqs {count} --max-model-len {length}" for count, length in choices if count and length]
     if flags:
         return f"The largest that fit: {', or '.join(flags)}."
-    return "Raise --tp or add --quantize s8. `neuron-prep plan` names the smallest instance that fits."
+    return "Raise --tp, add --quantize s8, or take a larger instance."

@@ -1,0 +1,41 @@
+"""Puts small prepared folders and graph entries into a cache."""
+
+import os
+import time
+
+import neuron_loader
+from neuron_loader.graphs.cache import obtain
+from neuron_loader.store.cache import graphs_dir
+from tests.support.cases import source_of
+
+
+def prepared(tmp_path, name="alpha", **keywords):
+    source = tmp_path / name
+    if not source.exists():
+        source_of("tnx/llama-gqa-tp2", source)
+    return neuron_loader.prepare(
+        source, **{"tp": 2, "layout": "tnx", "for_vllm": "none", "compile": "skip", **keywords}
+    )
+
+
+def graph(name, size=1000, root=None, fill=None):
+    """An entry whose one file holds arbitrary bytes."""
+
+    def build(out, scratch):
+        fill(out) if fill else (out / "graph.bin").write_bytes(os.urandom(size))
+
+    with obtain(root or graphs_dir(), name, {"graph": name}, build, None) as entry:
+        return entry
+
+
+def graph_set(folder, entry, link_to="../../config.json"):
+    def fill(out):
+        os.link(entry.path / "graph.bin", out / "graph.bin")
+        (out / "link").symlink_to(link_to)
+
+    return graph("set", root=folder.path / "graphs", fill=fill)
+
+
+def age(path, days):
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (time.time() - days * 86400,) * 2, follow_symlinks=False)

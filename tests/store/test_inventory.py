@@ -1,0 +1,113 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from neuron_loader import InputError
+from neuron_loader.api.cache import list_cache, prune
+from neuron_loader.checkpoint.remote import memorise
+from neuron_loader.graphs.supervisor import logs_dir
+from neuron_loader.store.cache import graphs_dir, weights_dir
+from neuron_loader.store.locks import in_use
+from neuron_loader.store.publish import staging
+from tests.host.trees import write
+from tests.store.stocking import age, graph, graph_set, prepared
+
+
+def paths(items):
+    return [item.path for item in items]
+
+
+def half_made(name):
+    with staging(weights_dir() / name) as work:
+        write(work / "new/part", "x" * 100)
+    return work
+
+
+def test_an_absent_cache_is_empty_and_stays_absent(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "none"))
+    assert (list_cache().items, prune(max_size=0).removed) == ([], [])
+    assert not (tmp_path / "none").exists()
+
+
+def test_every_kind_is_listed_and_pruned_but_no_strangers_file(tmp_path, private_cache):
+    prepared(tmp_path), graph("token"), half_made("beta"), memorise("s3://b/m", {}), write(logs_dir() / "a.log")
+    strangers = [
+        write(private_cache / name, "mine")
+        for name in ("notes", "weights/own/x", "weights/.own.partial/x", "graphs/own/x", "headers/x", "logs/x")
+    ]
+    elsewhere = prepared(tmp_path, out=tmp_path / "out")
+    (weights_dir() / "link").symlink_to(elsewhere.path)
+    assert sorted(item.kind for item in list_cache().items) == ["graph", "header", "log", "partial", "weights"]
+    assert prune(max_size=0).remaining_bytes == 0
+    assert {path for path in private_cache.rglob("*") if path.is_file() and "link" not in path.parts} == set(strangers)
+    assert prepared(tmp_path, out=tmp_path / "out").cached
+
+
+def test_by_age_where_a_cache_hit_counts_as_use(tmp_path):
+    stale, reused, entry = prepared(tmp_path), prepared(tmp_path, "beta"), graph("token")
+    age(stale.path, 40), age(reused.path, 40), age(entry.path, 20)
+    assert prepared(tmp_path, "beta").cached
+    assert paths(prune(older_than="30d").removed) == [stale.path]
+    assert paths(list_cache().items) == [reused.path, entry.path]
+
+
+def test_by_size_the_least_recently_used_go_first_and_a_dry_run_agrees():
+    entries = [graph(f"g{days}", size=10_000) for days in (3, 1, 2)]
+    for entry in entries:
+        age(entry.path, int(entry.name[1]))
+    preview = prune(max_size=15_000, dry_run=True)
+    assert len(list_cache().items) == 3
+    assert paths(prune(max_size=15_000).removed) == paths(preview.removed) == [entries[0].path, entries[2].path]
+    assert list_cache().nbytes == preview.remaining_bytes
+
+
+def test_a_graph_shared_with_a_folder_is_counted_once(tmp_path):
+    folder, entry = prepared(tmp_path), graph("token", size=1_000_000)
+    before = list_cache().nbytes
+    graph_set(folder, entry)
+    assert list_cache().nbytes - before < 10_000
+    assert prune(["token"]).freed_bytes < 10_000
+    assert prune(["alpha"]).freed_bytes > 1_000_000
+
+
+def test_nothing_in_use_is_removed(tmp_path):
+    folder, entry, events = prepared(tmp_path), graph("token"), []
+    with in_use(folder.path), in_use(entry.path), staging(graphs_dir() / "building"):
+        assert [item.in_use for item in list_cache().items] == [True] * 3
+        assert prune(max_size=0, progress=events.append).removed == []
+    assert sum("in use" in event.message for event in events) == 3
+    assert prepared(tmp_path).cached
+
+
+def test_a_folder_that_holds_a_strangers_file_is_kept(tmp_path):
+    folder, events = prepared(tmp_path), []
+    write(folder.path / "notes.txt")
+    assert prune(["alpha"], progress=events.append).removed == []
+    assert "notes.txt" in events[0].message and prepared(tmp_path).cached
+
+
+def test_a_damaged_entry_is_listed_and_pruned():
+    (graph("token").path / "entry.json").write_text("{")
+    assert "damaged" in list_cache().items[0].description
+    assert len(prune(["damaged"]).removed) == 1
+
+
+@pytest.mark.parametrize("keywords", [{}, {"names": [""]}, {"older_than": "30"}, {"max_size": "big"}])
+def test_an_unclear_request_removes_nothing(keywords):
+    entry = graph("token")
+    with pytest.raises(InputError):
+        prune(**keywords)
+    assert entry.path.exists()
+
+
+def test_the_commands(tmp_path):
+    def cache(*arguments):
+        return subprocess.check_output([sys.executable, "-m", "neuron_loader", "cache", *arguments], text=True)
+
+    folder = prepared(tmp_path)
+    assert f"weights/{folder.path.name}" in cache("list") and "alpha, tnx, tp 2" in cache("list")
+    assert json.loads(cache("push", tmp_path / "store", "--json"))["copied"] == [f"weights/{folder.path.name}"]
+    assert json.loads(cache("prune", "--max-size", "0", "--json"))["removed"][0]["path"] == str(folder.path)
+    assert cache("pull", tmp_path / "store").startswith(f"{folder.path}\n1 copied")

@@ -1,0 +1,277 @@
+import json
+import random
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+import neuron_loader
+from neuron_loader import InputError, ResourceError
+from neuron_loader.api.cache import list_cache
+from neuron_loader.api.transfer import pull, push
+from neuron_loader.checkpoint import s3
+from neuron_loader.graphs.cache import check_entry
+from neuron_loader.store import parcels
+from neuron_loader.store.cache import cache_root
+from neuron_loader.store.locks import in_use
+from neuron_loader.store.manifest import checksum
+from neuron_loader.store.publish import staging
+from neuron_loader.units import MiB
+from tests.host.trees import write
+from tests.store.stocking import graph, graph_set, prepared
+
+
+@pytest.fixture(scope="module")
+def s3_endpoint():
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    name = uuid.uuid4().hex
+    s3.client().create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture(params=["directory", "bucket"])
+def store(request):
+    return f"{request.getfixturevalue(request.param)}/some prefix/"
+
+
+@pytest.fixture
+def other_machine(tmp_path, monkeypatch):
+    return lambda: monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "other/cache"))
+
+
+def name_of(item):
+    return str(item.path.relative_to(cache_root()))
+
+
+def flip(file):
+    data = bytearray(file.read_bytes())
+    data[-1] ^= 1
+    file.write_bytes(data)
+
+
+def test_what_is_pulled_is_a_cache_hit(store, tmp_path, other_machine):
+    folder, entry = prepared(tmp_path), graph("token")
+    names = {name_of(folder), name_of(entry), name_of(graph_set(folder, entry))}
+    assert set(push(store).copied) == set(push(store).already_there) == names
+    other_machine()
+    assert set(pull(store).copied) == set(pull(store).already_there) == names
+
+    again = prepared(tmp_path)
+    assert again.cached and again.path != folder.path and neuron_loader.verify(again.path).ok
+    assert not graph("token").built_now and graph("token").files == entry.files
+    [link] = again.path.glob("graphs/*/link")
+    assert link.resolve() == again.path / "config.json"
+    assert sorted(item.kind for item in list_cache().items) == ["graph", "weights"]
+
+
+def test_a_folder_from_outside_the_cache_lands_where_prepare_looks(directory, tmp_path, other_machine):
+    folder = prepared(tmp_path, out=tmp_path / "out", layout="nxdi")
+    graph("not asked for")
+    assert len(push(str(directory), [str(folder.path)]).copied) == 1
+    other_machine()
+    pull(str(directory))
+    assert prepared(tmp_path, layout="nxdi").cached
+
+
+def test_choosing_by_kind_and_name(directory, tmp_path, other_machine):
+    alpha, beta, entry = prepared(tmp_path), prepared(tmp_path, "beta"), graph("token")
+    alpha_set, beta_set = (name_of(graph_set(folder, entry)) for folder in (alpha, beta))
+    alpha, beta, entry, store = name_of(alpha), name_of(beta), name_of(entry), str(directory)
+    assert push(store, ["beta"], only="weights").copied == [beta]
+    assert set(push(store, only="graphs").copied) == {entry, alpha_set, beta_set}
+    other_machine()
+    prepared(tmp_path)
+    assert pull(store, only="graphs").copied == [entry, alpha_set]
+    assert pull(store, ["beta"]).copied == [beta, beta_set]
+    for copy in (push, pull):
+        with pytest.raises(InputError, match="nothing to copy that matches 'gamma'"):
+            copy(store, ["gamma"])
+
+
+def test_damage_is_not_pushed_and_holds_up_nothing_else(directory, tmp_path):
+    sound, damaged = prepared(tmp_path), prepared(tmp_path, "beta")
+    entry = graph("token")
+    bad_set = graph_set(sound, entry)
+    flip(entry.path / "graph.bin"), flip(damaged.path / "decoder_layer_0.safetensors")
+    result = push(str(directory))
+    assert (result.copied, set(result.failed)) == ([name_of(sound)], set(map(name_of, (damaged, entry, bad_set))))
+
+
+@pytest.mark.parametrize(
+    "spoil", [flip, lambda file: file.unlink(), lambda file: file.write_bytes(b""), lambda file: write(file, "x" * MiB)]
+)
+def test_damage_in_the_store_is_not_pulled_and_can_be_mended(directory, tmp_path, monkeypatch, other_machine, spoil):
+    name, home, events = name_of(prepared(tmp_path)), cache_root(), []
+    push(str(directory))
+    spoil(directory / name / "decoder_layer_1.safetensors")
+    other_machine()
+    assert pull(str(directory), progress=events.append).failed == [name]
+    assert "decoder_layer_1.safetensors" in events[-1].message and list_cache().items == []
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(home))
+    push(str(directory), force=True)
+    other_machine()
+    assert pull(str(directory)).copied == [name]
+
+
+def test_a_pull_mends_local_damage_unless_it_is_in_use(directory, tmp_path):
+    folder, entry = prepared(tmp_path), graph("token")
+    push(str(directory))
+    flip(entry.path / "graph.bin"), (folder.path / "decoder_layer_0.safetensors").unlink()
+    with in_use(entry.path), in_use(folder.path):
+        assert len(pull(str(directory)).failed) == 2
+    assert len(pull(str(directory)).copied) == 2
+    assert check_entry(entry.path).files == entry.files and neuron_loader.verify(folder.path).ok
+
+
+def test_an_interrupted_push_leaves_nothing_to_pull(store, tmp_path):
+    def interrupt(event):
+        if event.message.startswith("Pushing") and event.done > event.total // 2:
+            raise KeyboardInterrupt
+
+    prepared(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        push(store, progress=interrupt)
+    with pytest.raises(InputError, match="nothing to copy"):
+        pull(store)
+
+
+def test_a_failed_pull_leaves_a_half_made_conversion_as_it_was(directory, tmp_path, other_machine):
+    name = name_of(prepared(tmp_path))
+    push(str(directory))
+    flip(directory / name / "config.json")
+    other_machine()
+    with staging(cache_root() / name) as work:
+        half = write(work / "new/decoder_layer_0.safetensors", "half")
+    assert pull(str(directory)).failed == [name] and half.read_text() == "half"
+
+
+@pytest.mark.parametrize(
+    ("files", "links"),
+    [
+        (["../../../../../escaped"], {}),
+        (["{tmp}/escaped"], {}),
+        (["a/../../escaped"], {}),
+        ([], {"../escaped": "graph.bin"}),
+        ([], {"out": "{tmp}"}),
+        ([], {"out": "../../.."}),
+        ([], {"up": "../../graphs", "out": "up/../.."}),
+        ([], {"up": "../../graphs", "up/out": "../../../config.json"}),
+        (["up/escaped"], {"up": "../../graphs"}),
+    ],
+)
+def test_no_name_from_a_store_leads_outside(directory, tmp_path, other_machine, files, links):
+    name, events = name_of(graph_set(prepared(tmp_path), graph("token"))), []
+    push(str(directory))
+    record = directory / f"parcels/{name}.json"
+    body = json.loads(record.read_text())
+    body["files"] |= {file.format(tmp=tmp_path): {"size": 0, "checksum": checksum(b"")} for file in files}
+    body["links"] |= {link: target.format(tmp=tmp_path) for link, target in links.items()}
+    record.write_text(json.dumps(body))
+    other_machine()
+    assert pull(str(directory), progress=events.append).failed == [name]
+    assert "leads outside" in events[-1].message
+    assert not (cache_root() / name).exists() and not list(tmp_path.rglob("escaped"))
+
+
+def test_keys_that_are_no_parcels_names_are_ignored(bucket):
+    for key in ("parcels/../../x.json", f"parcels/weights/../../{'a' * 20}.json", "parcels/weights/.json"):
+        s3.client().put_object(Bucket=bucket.removeprefix("s3://"), Key=key, Body=b"{}")
+    with pytest.raises(InputError, match="nothing to copy"):
+        pull(bucket)
+
+
+def test_a_parcel_under_anothers_name_is_refused(directory, tmp_path, other_machine):
+    names = [name_of(prepared(tmp_path)), name_of(graph("token"))]
+    push(str(directory))
+    for name in names:
+        (directory / name).rename(directory / (name[:-20] + "0" * 20))
+        (directory / f"parcels/{name}.json").rename(directory / f"parcels/{name[:-20]}{'0' * 20}.json")
+    other_machine()
+    assert len(pull(str(directory)).failed) == 2 and list_cache().items == []
+
+
+def test_a_newer_format_is_refused(directory, monkeypatch):
+    name, events = name_of(graph("token")), []
+    with monkeypatch.context() as newer:
+        newer.setattr(parcels, "FORMAT_VERSION", 2)
+        push(str(directory))
+    assert pull(str(directory), progress=events.append).failed == [name]
+    assert "Upgrade neuron-loader" in events[-1].message
+
+
+def test_a_mangled_record_gives_the_right_bytes_or_none(directory, tmp_path, monkeypatch):
+    entry, rng = graph("token"), random.Random(0)
+    name = name_of(entry)
+    push(str(directory))
+    record = directory / f"parcels/{name}.json"
+    original = record.read_bytes()
+    for trial in range(150):
+        mangled = bytearray(original)
+        mangled[rng.randrange(len(mangled))] = rng.choice(b'{}[]":,.-/0159e\\n \xff')
+        record.write_bytes(mangled)
+        monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / str(trial)))
+        result = pull(str(directory), progress=lambda event: None)
+        assert list_cache().items == [] if result.failed else check_entry(cache_root() / name).files == entry.files
+
+
+def test_too_little_disk_is_refused_first(directory, monkeypatch, other_machine):
+    graph("token")
+    push(str(directory))
+    other_machine()
+    monkeypatch.setattr("neuron_loader.api.transfer.free_disk", lambda path: 10)
+    with pytest.raises(ResourceError, match="10 B free"):
+        pull(str(directory))
+
+
+def test_wrong_stores(bucket, private_cache):
+    graph("token")
+    for store in ("s3://no-such-bucket/x", "s3://", "gs://bucket", "", str(private_cache)):
+        with pytest.raises(InputError):
+            push(store)
+
+
+def test_an_object_missing_from_a_bucket(bucket, other_machine):
+    name = name_of(graph("token"))
+    push(bucket)
+    s3.client().delete_object(Bucket=bucket.removeprefix("s3://"), Key=f"{name}/graph.bin")
+    other_machine()
+    assert pull(bucket).failed == [name]
+
+
+def test_memory_does_not_hold_a_file(store, other_machine):
+    def growth_in(verb):
+        code = (
+            f"from neuron_loader.api.transfer import {verb}, open_remote\n"
+            "from neuron_loader.host.memory import peak_rss\n"
+            f"open_remote({store!r}); before = peak_rss()\n"
+            f"assert {verb}({store!r}).copied; print(peak_rss() - before)"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", code]))
+
+    def fill(out):
+        with (out / "graph.bin").open("wb") as file:
+            file.truncate(128 * MiB)
+
+    graph("large", fill=fill)
+    pushing = growth_in("push")
+    other_machine()
+    assert max(pushing, growth_in("pull")) < 96 * MiB
