@@ -6,7 +6,7 @@ from typing import Any
 import transformers_neuronx as tnx
 
 from neuron_loader.checkpoint.config import Architecture
-from neuron_loader.errors import UnsupportedError
+from neuron_loader.errors import NeuronLoaderError, UnsupportedError
 from neuron_loader.runtime.tnx.construct import give_meta_parameters, make_model
 from neuron_loader.runtime.tnx.patches import Placeholder, weightless
 from neuron_loader.settings import Settings
@@ -21,7 +21,9 @@ def plan_model(config: Mapping[str, Any], settings: Settings) -> Any:
             model = make_model(config, settings)
             give_meta_parameters(model, Architecture.of(config))
             model.load_weights()
-    except (AssertionError, AttributeError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+    except (NeuronLoaderError, MemoryError, ImportError, OSError):
+        raise
+    except Exception as error:  # it refuses with whatever assertion or arithmetic error comes first
         raise UnsupportedError(
             f"transformers-neuronx {tnx.__version__} cannot build this model: {type(error).__name__}: {error}",
             "Check --neuron-config and the shape options against what that version supports.",

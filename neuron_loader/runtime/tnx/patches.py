@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from transformers_neuronx import decoder, ops, quantize, utils
 
@@ -35,12 +36,13 @@ def weightless() -> Iterator[None]:
         (layer, "reset", lambda self: None),  # GPT-2 zeroes its caches while loading; ours start as zeros
         (layer, "to_neuron", _on_meta(layer.to_neuron)),
         (quantize, "maybe_quantize_weights", _quantized_shapes),
+        (np, "product", np.prod),  # for tiled graphs; NumPy 2 dropped the name
     ]
     if hasattr(utils, "interleave_mlp"):
         replacements.append((utils, "interleave_mlp", _on_meta(utils.interleave_mlp)))
     with _one_planner, ExitStack() as stack:
         for owner, name, replacement in replacements:
-            stack.enter_context(patch.object(owner, name, replacement))
+            stack.enter_context(patch.object(owner, name, replacement, create=owner is np))
         # These write source paths into graphs, which would then match on no other machine.
         for variable in ("NEURONX_DUMP_TO", "ENABLE_PYHLO_FILE_METADATA"):
             if variable in os.environ:

@@ -132,6 +132,5 @@ def _zeros(placeholder: Placeholder) -> Any:
 def _mismatch(folder: Folder, what: str) -> MismatchError:
     return MismatchError(
         f"{folder.path} does not fit the model that transformers-neuronx {tnx.__version__} builds, which {what}.",
-        "Folders follow 0.12 and 0.13 with no NEURON_VOCAB_PAD_DIVISOR or NEURON_INTERNAL_ variable set. "
-        "Unset those, upgrade the library, or prepare with other options.",
+        "Folders follow the layout of 0.13. Upgrade the library, or prepare with other options.",
     )

@@ -1,6 +1,9 @@
 """The real library's ordinary load, as the standard for ours. These functions run in the double's process."""
 
 import hashlib
+from unittest.mock import patch
+
+import numpy as np
 
 import neuron_loader
 from neuron_loader.store.manifest import open_folder
@@ -73,9 +76,21 @@ def stock_load(source, settings):
         )
         # Its own `compile` forks, which is unsafe once jax has threads.
         model.compile = lambda **_: [kernel.build() for kernel in model._get_all_kernels()]
-        model.to_neuron()
+        with patch.object(np, "product", np.prod, create=True):  # it was written for NumPy 1
+            model.to_neuron()
     except Exception as error:
         raise LibraryRefusedError(f"{type(error).__name__}: {error}") from error
+    return model
+
+
+def without_nan_padding(model):
+    """The one difference that we mean: in fp8 the library turns padding into NaN, and we keep it zero."""
+    import torch
+
+    for layer in model.decoder_lm_head.layers:
+        for shard in (shard for weight in layer.valid_parameters() for shard in weight.shards):
+            if shard.dtype == torch.float8_e4m3fn:
+                shard.view(torch.uint8)[shard.float().isnan()] = 0
     return model
 
 
@@ -123,7 +138,7 @@ def differences(tmp_path, config, options):
     """Where a model that we prepared and loaded differs from the library's own load of the same checkpoint."""
     source = write_source(tmp_path / "source", **config)
     folder = prepare(source, tmp_path / "prepared", **options)
-    theirs = snapshot(stock_load(source, open_folder(folder).manifest.settings))
+    theirs = snapshot(without_nan_padding(stock_load(source, open_folder(folder).manifest.settings)))
     ours = snapshot(neuron_loader.load(folder))
     assert sum(isinstance(value, tuple) for value in theirs.values()) > 20, "the snapshot missed the device tensors"
     return {path: (ours.get(path), theirs.get(path)) for path in ours | theirs if ours.get(path) != theirs.get(path)}

@@ -5,13 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import neuron_loader
+from neuron_loader.api.load import load_folder
 from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
 from neuron_loader.store.cache import graphs_dir
+from neuron_loader.store.manifest import open_folder
+from tests.conformance.checkpoint import write_checkpoint
 from tests.doubles.tnx import environment
 from tests.runtime.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
 from tests.runtime.tnx.test_same_as_stock import NINE_HEADS, ON_DEVICE, TILEABLE
@@ -99,7 +103,7 @@ def test_compile_here_and_load_elsewhere(on_double, folder, tmp_path):
     assert on_double(batch_size_after_load, moved, {"max_model_len": 16}) == 1
 
 
-def failure_and_device_calls(folder, options):
+def failure_and_device_calls(folder, options, load=neuron_loader.load):
     from torch_neuronx import device
     from transformers_neuronx import decoder, ops, quantize, utils
 
@@ -109,7 +113,7 @@ def failure_and_device_calls(folder, options):
     before = library()
     device.calls.clear()
     with pytest.raises(NeuronLoaderError) as caught:
-        neuron_loader.load(folder, **options)
+        load(folder, **options)
     assert library() == before, "a patch was left in place"
     return caught.value, list(device.calls)
 
@@ -119,7 +123,7 @@ def failure_and_device_calls(folder, options):
     [
         ({}, {"cached_only": True}, NeuronLoaderError, "Compiling was turned off"),
         ({"NEURON_DOUBLE_COMPILER": "fail"}, {}, NeuronLoaderError, "XCG815"),
-        ({"NEURON_VOCAB_PAD_DIVISOR": "128"}, {}, MismatchError, "lm_head_weight*0 in DecoderLMHead.safetensors"),
+        ({"NEURON_VOCAB_PAD_DIVISOR": "128"}, {}, MismatchError, "NEURON_VOCAB_PAD_DIVISOR"),
         ({"NEURON_PP_STAGES": "2"}, {}, UnsupportedError, "several machines"),
         ({}, {"neuron_config": {"cast_logits_dtype": "int4"}}, UnsupportedError, "cast_logits_dtype"),
     ],
@@ -129,6 +133,25 @@ def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeyp
         monkeypatch.setenv(name, value)
     error, calls = on_double(failure_and_device_calls, folder, options)
     assert type(error) is kind and text in error.message and calls == []
+
+
+def load_unchecked(path, **changes):
+    """Past the comparison of settings, as when a version of the library wants other tensors than we expect."""
+    folder = open_folder(path)
+    load_folder(folder, replace(folder.manifest.settings, **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"dtype": "f16"}, "as torch.float16 [64, 160], and it is torch.bfloat16 [64, 160]"),
+        ({"tp": 1}, "as torch.bfloat16 [64, 320], and it is torch.bfloat16 [64, 160]"),
+        ({"neuron_config": ON_DEVICE}, "needs pre_layer_parameter0*0 in DecoderLMHead.safetensors"),
+    ],
+)
+def test_every_tensor_is_matched_before_the_first_upload(on_double, folder, changes, text):
+    error, calls = on_double(failure_and_device_calls, folder, changes, load_unchecked)
+    assert type(error) is MismatchError and text in error.message and calls == []
 
 
 @pytest.mark.parametrize("file", ["decoder_layer_1.safetensors", "host_embedding.safetensors"])
@@ -154,9 +177,6 @@ def test_a_token_outside_the_vocabulary_is_an_error(on_double, folder, token):
 
 def stock_loader_differences(tmp_path, case):
     """The library reads our folder, and the source, with no code of ours."""
-    from neuron_loader.store.manifest import open_folder
-    from tests.conformance.checkpoint import write_checkpoint
-
     write_checkpoint(case, tmp_path / "source")
     folder = prepare(tmp_path / "source", tmp_path / "prepared", **case["options"])
     settings = open_folder(folder).manifest.settings
