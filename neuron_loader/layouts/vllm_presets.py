@@ -5,7 +5,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from neuron_loader.errors import InputError
+from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.settings import Settings
 
 OLDEST = (0, 4, 2)
@@ -28,7 +28,7 @@ def release_of(version: str) -> tuple[int, int, int]:
         raise InputError(f"--for-vllm: {version!r} is not a version.", "Give one such as 0.6.6, or none.") from None
     release = parsed.major, parsed.minor, parsed.micro
     if release < OLDEST:
-        raise InputError(
+        raise UnsupportedError(
             f"vLLM {version} is older than 0.4.2, the first that we know.",
             "Upgrade vLLM. If this is a build from a branch, name the release that it follows with --for-vllm.",
         )

@@ -1,0 +1,95 @@
+"""Replay the start-up that was killed on an inf2.xlarge: stock vLLM 0.4.2, then the same arguments through us.
+
+    scripts/install-vllm 0.4.2 ENV
+    scripts/on-loopback ENV/bin/python -m benchmarks.replay_sigkill CHECKPOINT --tokenizer TOKENIZER --scratch FOLDER
+
+Real transformers-neuronx must be on PYTHONPATH. The device is the double that reads every byte and keeps none, and
+the compiler is its double too, so neither the Neuron runtime's memory nor neuronx-cc's is counted.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from neuron_loader.units import GiB, format_size
+from tests.doubles import tnx
+from tests.vllm.server import KILLED_ARGUMENTS, QUIET, only_loopback
+
+USABLE_MEMORY = int(15.3 * GiB)
+READY = "Uvicorn running on"
+
+
+def measure(root: psutil.Process) -> tuple[int, int]:
+    """A tree's resident bytes, and the part of them that is not file pages, which the kernel could not reclaim."""
+    resident = anonymous = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                resident, anonymous = resident + memory.rss, anonymous + memory.rss - memory.shared
+    return resident, anonymous
+
+
+def watch(name: str, command: list[str], variables: dict[str, str], scratch: Path) -> None:
+    """Run a server until it is ready, ends, or holds more than the instance has; then kill its tree and report."""
+    log, started = scratch / "log", time.monotonic()
+    with log.open("w") as file:
+        server = psutil.Popen(command, env=variables, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+    peak = peak_anonymous = 0
+    outcome = None
+    try:
+        while outcome is None:
+            time.sleep(0.02)
+            resident, anonymous = measure(server)
+            peak, peak_anonymous = max(peak, resident), max(peak_anonymous, anonymous)
+            if anonymous > USABLE_MEMORY:
+                outcome = "killed"
+            elif READY in log.read_text():
+                outcome = "serving"
+            elif server.poll() is not None:
+                outcome = f"exit status {server.returncode}"
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in [*server.children(recursive=True), server]:
+                process.send_signal(signal.SIGKILL)
+        server.wait()
+    seconds = time.monotonic() - started
+    print(f"| {name} | {outcome} | {format_size(peak)} | {format_size(peak_anonymous)} | {seconds:.0f} |", flush=True)
+    if outcome != "serving":
+        print("Its log ends:", *log.read_text().splitlines()[-3:], sep="\n  ", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", type=Path, help="a folder from benchmarks/make_checkpoint.py")
+    parser.add_argument("--tokenizer", required=True, help="any tokenizer on this machine; the checkpoint has none")
+    parser.add_argument("--scratch", type=Path, required=True, help="a folder with room for the checkpoint again")
+    given = parser.parse_args()
+    if not only_loopback():
+        parser.error("vLLM listens on every interface, so run this through scripts/on-loopback")
+
+    with tempfile.TemporaryDirectory(dir=given.scratch) as name:
+        scratch = Path(name).absolute()
+        # Through a link, so that the `-split` folder that stock vLLM writes beside its model lands in the scratch.
+        (model := scratch / "model").symlink_to(given.checkpoint.absolute())
+        arguments = [f"--model={model}", *KILLED_ARGUMENTS["0.4.2"], f"--tokenizer={given.tokenizer}"]
+        variables = os.environ | QUIET | tnx.environment("drop") | {"NEURON_LOADER_CACHE": str(scratch / "cache")}
+        stock = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *arguments]
+        ours = [sys.executable, "-m", "neuron_loader", "serve", "--instance", "inf2.xlarge", "--", *arguments]
+
+        print("| start | outcome | peak RSS | peak anonymous | seconds |\n|---|---|---|---|---|")
+        watch("stock vLLM", stock, variables, scratch)
+        watch("neuron-prep serve, first start", ours, variables, scratch)
+        watch("neuron-prep serve, second start", ours, variables, scratch)
+
+
+if __name__ == "__main__":
+    main()

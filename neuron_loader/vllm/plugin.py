@@ -1,0 +1,104 @@
+"""The `vllm.general_plugins` entry point.
+
+vLLM runs it on every platform, in every process, and only logs what it raises. So it does no work itself: it waits
+for vLLM to import one of the modules below, and patches that. Refusals come later, from inside `load_weights`.
+"""
+
+import copy
+import functools
+import os
+import sys
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+OFF_SWITCH = "NEURON_LOADER_DISABLE"
+
+
+def register() -> None:
+    if not is_switched_off():
+        _watch_imports()
+
+
+def is_switched_off() -> bool:
+    return os.environ.get(OFF_SWITCH, "") not in ("", "0")
+
+
+@functools.cache
+def _watch_imports() -> None:
+    patches = {
+        "vllm.model_executor.model_loader.neuron": _take_over_tnx,
+        "vllm.model_executor.model_loader.neuronx_distributed": _take_over_in_tree_nxdi,
+        "vllm_neuron.worker.neuronx_distributed_model_loader": _take_over_vllm_neuron,
+        "vllm.executor.neuron_executor": _match_block_size_to_length,
+        "vllm.config": _allow_padded_heads,
+        "vllm.model_executor.model_loader": _add_load_format,
+    }
+    for name, patch in patches.items():
+        wrapt.register_post_import_hook(patch, name)
+
+
+def _take_over_tnx(module: ModuleType) -> None:
+    from neuron_loader.vllm import takeover, translate
+
+    # The class's name was misspelt until 0.6.4.
+    takeover.install(getattr(module, "NeuronCausalLM", None) or module.NeuronCasualLM, translate.tnx_options)
+
+
+def _take_over_in_tree_nxdi(module: ModuleType) -> None:
+    from neuron_loader.vllm import takeover, translate
+
+    def share_config(model: Any) -> None:
+        model.config.neuron_config = model.model.config.neuron_config
+
+    takeover.install(module.NeuronCausalLM, translate.nxdi_options, after_load=share_config)
+
+
+def _take_over_vllm_neuron(module: ModuleType) -> None:
+    from neuron_loader.vllm import takeover, translate
+
+    takeover.install(module.NeuronCausalLM, translate.nxdi_options)
+
+
+def _match_block_size_to_length(module: ModuleType) -> None:
+    """The back end asserts that a sequence has one block, yet before 0.6 no flag can make a block that large."""
+    start = module.NeuronExecutor._init_executor
+
+    @functools.wraps(start)
+    def start_with_one_block_each(executor: Any) -> None:
+        # The scheduler, which is made after the executor, reads this same object.
+        executor.cache_config.block_size = executor.model_config.max_model_len
+        start(executor)
+
+    module.NeuronExecutor._init_executor = start_with_one_block_each
+
+
+def _allow_padded_heads(module: ModuleType) -> None:
+    """vLLM refuses a degree that does not divide the heads, which holds for its own layers. Neuron pads them."""
+    if not any(map(find_spec, ("transformers_neuronx", "neuronx_distributed_inference"))):
+        return
+    verify = module.ModelConfig.verify_with_parallel_config
+
+    @functools.wraps(verify)
+    def verify_as_one_rank(model_config: Any, parallel_config: Any) -> None:
+        if _is_in_tree_neuron():  # vllm-neuron lifts the rule itself
+            parallel_config = copy.copy(parallel_config)
+            parallel_config.tensor_parallel_size = 1
+        verify(model_config, parallel_config)
+
+    module.ModelConfig.verify_with_parallel_config = verify_as_one_rank
+
+
+def _is_in_tree_neuron() -> bool:
+    platform = getattr(sys.modules.get("vllm.platforms"), "current_platform", None)
+    is_neuron = getattr(platform, "is_neuron", None) or getattr(sys.modules["vllm.utils"], "is_neuron", None)
+    return bool(is_neuron and is_neuron())
+
+
+def _add_load_format(module: ModuleType) -> None:
+    if hasattr(module, "register_model_loader"):
+        from neuron_loader.vllm import load_format
+
+        module.register_model_loader(load_format.NAME)(load_format.loader_class())

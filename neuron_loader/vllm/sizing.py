@@ -1,0 +1,54 @@
+"""What a request would put on the device, from headers alone, for a checkpoint or a prepared folder alike."""
+
+from dataclasses import dataclass, replace
+
+from neuron_loader.api.options import resolve, settings_for
+from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.checkpoint.config import Architecture
+from neuron_loader.host import fit
+from neuron_loader.host.instances import Instance
+from neuron_loader.layouts import make_plan
+from neuron_loader.layouts.plan import HOST_EMBEDDING
+from neuron_loader.settings import Options, Settings
+from neuron_loader.store.manifest import Folder, is_prepared, open_folder
+
+
+@dataclass(frozen=True)
+class Sizing:
+    architecture: Architecture
+    settings: Settings
+    device_bytes_per_rank: int
+
+    def shrunk_to_fit(self, instance: Instance | None, *, count: bool, length: bool) -> "Sizing":
+        """With fewer sequences and then shorter ones, as far as each is ours to choose and the device needs it."""
+        settings = self.settings
+        if instance and count:
+            most = fit.largest_shapes(self.architecture, self, settings, instance).max_num_seqs
+            settings = replace(settings, max_num_seqs=max(1, min(settings.max_num_seqs, most)))
+        if instance and length:
+            most = fit.largest_shapes(self.architecture, self, settings, instance).max_model_len
+            settings = replace(settings, max_model_len=min(settings.max_model_len, most or settings.max_model_len))
+        return replace(self, settings=settings)
+
+
+def size_up(model: str, revision: str | None, options: Options) -> Sizing:
+    """As the plugin will load it, except that a folder's quantisation stands where `options` names none."""
+    if is_prepared(model):
+        folder = open_folder(model)
+        return size_folder(folder, {"quantize": folder.manifest.settings.quantize, **options})
+    checkpoint = open_checkpoint(model, revision)
+    settings = resolve(checkpoint, options, lambda event: None)
+    return Sizing(checkpoint.architecture, settings, make_plan(checkpoint, settings).device_bytes_per_rank)
+
+
+def size_folder(folder: Folder, options: Options) -> Sizing:
+    """What vLLM leaves at a default must stay there, so the folder's first use lends only its sizes and types."""
+    first = folder.manifest.settings
+    base = Settings(first.layout, first.tp, first.dtype, ranks=first.ranks, ignore_tensors=first.ignore_tensors)
+    base = replace(base, max_model_len=first.max_model_len, max_num_seqs=first.max_num_seqs)
+    settings = settings_for(folder, options, base)
+    on_device = sum(
+        record.size for name, record in folder.manifest.files.items() if record.tensors and name != HOST_EMBEDDING
+    )
+    ranks = len(settings.ranks) if settings.ranks else settings.tp
+    return Sizing(Architecture.of(folder.config), settings, on_device // ranks)

@@ -1,0 +1,1 @@
+LAYOUT_BSH = "BSH"
