@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from neuron_loader.api.options import settings_for
+from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.graphs import tnx
@@ -37,6 +38,7 @@ def compile(
     Compilers run one at a time, and one that passes `compile_memory` is stopped. With `cached_only`, a graph that is
     in neither the folder nor the cache is an error.
     """
+    progress = progress or notebook_progress()
     with explaining_os_errors():
         folder = open_folder(path)
         settings = settings_for(folder, options)

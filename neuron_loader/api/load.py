@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.api.compile import compile_folder, make_request
 from neuron_loader.api.options import settings_for
 from neuron_loader.api.prepare import prepare
-from neuron_loader.errors import ToolchainError, explaining_os_errors
+from neuron_loader.display import notebook_progress
+from neuron_loader.errors import InputError, ToolchainError, explaining_os_errors
 from neuron_loader.events import Progress
 from neuron_loader.graphs.sets import Request, can_add_sets, newest_settings
 from neuron_loader.graphs.tnx import gathered, publish_set
@@ -39,8 +40,13 @@ def load(
     `path_or_model` is a prepared folder, or anything that `prepare` takes. A folder needs no network and no source
     checkpoint. Given no shape options, it is loaded with the graphs that were compiled last.
     """
+    progress = progress or notebook_progress()
     with explaining_os_errors():
         if is_prepared(os.path.expanduser(path_or_model)):
+            if revision:
+                raise InputError(
+                    f"{path_or_model} is a prepared folder, which has no revisions.", "Leave revision out."
+                )
             folder = open_folder(path_or_model)
             shapes_given = any(options.get(name) is not None for name in _SHAPE_OPTIONS)
             settings = settings_for(folder, options, None if shapes_given else newest_settings(folder))

@@ -15,16 +15,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.graphs.supervisor import Usage
 from neuron_loader.store.cache import key_of, mark_used
 from neuron_loader.store.locks import in_use, try_claim
-from neuron_loader.store.manifest import FileRecord, is_inside, size_fault
+from neuron_loader.store.manifest import FileRecord, hash_range, is_inside, size_fault
 from neuron_loader.store.publish import staging, sync, write_synced
-from neuron_loader.units import MiB
 
 RECORD = "entry.json"
 FORMAT_VERSION = 1
@@ -45,6 +42,8 @@ class Entry:
     created: float
     usage: Usage
     """What building it took."""
+    made_for: Mapping[str, Any]
+    """The first request that needed it. It only helps to explain a miss."""
     built_now: bool = False
 
     @property
@@ -65,8 +64,8 @@ class Entry:
             files = {name: FileRecord(**record) for name, record in body["files"].items()}
             if key_of(body["facts"]) != path.name or not files or not all(map(is_inside, files)):
                 raise ValueError("it does not describe this entry")
-            usage = Usage(**body["usage"])
-            return cls(path, str(body["name"]), dict(body["facts"]), files, float(body["created"]), usage)
+            usage, made_for = Usage(**body["usage"]), dict(body["made_for"])
+            return cls(path, str(body["name"]), dict(body["facts"]), files, float(body["created"]), usage, made_for)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise NeuronLoaderError(f"{path / RECORD} is damaged: {error}.") from error
 
@@ -112,15 +111,19 @@ def remove_entry(path: Path) -> bool:
 
 
 def file_record(path: Path) -> FileRecord:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while chunk := file.read(MiB):
-            digest.update(chunk)
-        return FileRecord(file.tell(), digest.hexdigest())
+    size = path.stat().st_size
+    return FileRecord(size, hash_range(path, 0, size).hexdigest())
 
 
 @contextmanager
-def obtain(root: Path, name: str, facts: Mapping[str, Any], build: Build, progress: Progress | None) -> Iterator[Entry]:
+def obtain(
+    root: Path,
+    name: str,
+    facts: Mapping[str, Any],
+    build: Build,
+    progress: Progress | None,
+    made_for: Mapping[str, Any] | None = None,
+) -> Iterator[Entry]:
     """The sound entry for `facts`, built if need be by one process only, and safe from pruning while it is held."""
     path = root / key_of(facts)
     with ExitStack() as held:
@@ -128,19 +131,23 @@ def obtain(root: Path, name: str, facts: Mapping[str, Any], build: Build, progre
         if entry is None:
             with staging(path, lambda: note(progress, f"Waiting for another process that is making {name}.")) as work:
                 entry = _hold(path, held, lambda fault: warn(progress, f"{fault} Making {name} again."))
-                entry = entry or _build(path, name, facts, build, work, held)
+                entry = entry or _build(
+                    path, {"name": name, "facts": facts, "made_for": made_for or {}}, build, work, held
+                )
         mark_used(path)
         yield entry
 
 
-def explain_miss(root: Path, name: str, facts: Mapping[str, Any]) -> str:
+def explain_miss(root: Path, name: str, facts: Mapping[str, Any], made_for: Mapping[str, Any] | None = None) -> str:
     """What differs from the most similar entry under `root`."""
 
     def differences(entry: Entry) -> list[str]:
-        new, old = _flatten(json.loads(json.dumps(facts))), _flatten(entry.facts)
-        return [
-            f"{key} is {new.get(key)!r}, not {old.get(key)!r}" for key in {**new, **old} if new.get(key) != old.get(key)
-        ]
+        found = _differences(facts, entry.facts)
+        # Two hashes of graphs tell a reader nothing, but the requests that they came from do.
+        if "graph" in found and made_for and entry.made_for and (causes := _differences(made_for, entry.made_for)):
+            del found["graph"]
+            found |= causes
+        return list(found.values())
 
     entries = [entry for entry in list_entries(root) if entry.facts.keys() == facts.keys()]
     nearest = min(reversed(entries), key=lambda entry: (len(differences(entry)), entry.name != name), default=None)
@@ -154,6 +161,13 @@ def link_or_copy(source: Path, destination: Path) -> None:
         os.link(source, destination)
     except OSError:
         shutil.copyfile(source, destination)
+
+
+def _differences(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, str]:
+    new, old = _flatten(json.loads(json.dumps(wanted))), _flatten(stored)
+    return {
+        key: f"{key} is {new.get(key)!r}, not {old.get(key)!r}" for key in new | old if new.get(key) != old.get(key)
+    }
 
 
 def _flatten(facts: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -179,7 +193,7 @@ def _hold(path: Path, held: ExitStack, on_damage: Callable[[str], None]) -> Entr
         return entry
 
 
-def _build(path: Path, name: str, facts: Mapping[str, Any], build: Build, work: Path, held: ExitStack) -> Entry:
+def _build(path: Path, description: Mapping[str, Any], build: Build, work: Path, held: ExitStack) -> Entry:
     new, scratch = work / "new", work / "scratch"
     for folder in (new, scratch):
         shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
@@ -191,8 +205,7 @@ def _build(path: Path, name: str, facts: Mapping[str, Any], build: Build, work: 
             sync(file)
         record = {
             "format_version": FORMAT_VERSION,
-            "name": name,
-            "facts": facts,
+            **description,
             "files": {str(file.relative_to(new)): asdict(file_record(file)) for file in made},
             "created": time.time(),
             "usage": asdict(usage),

@@ -16,10 +16,10 @@ from neuron_loader.events import note
 from neuron_loader.graphs.cache import Entry, obtain
 from neuron_loader.graphs.sets import Request
 from neuron_loader.graphs.supervisor import Job, Usage, run_watched
-from neuron_loader.graphs.toolchain import COMPILER
+from neuron_loader.graphs.toolchain import COMPILER, TNX
 from neuron_loader.graphs.trace import Graph
 from neuron_loader.settings import Settings
-from neuron_loader.store.cache import graphs_dir
+from neuron_loader.store.cache import graphs_dir, key_of
 from neuron_loader.units import format_duration, format_size
 
 NEFF = "graph.neff"
@@ -28,6 +28,7 @@ _DEFAULT_TARGET = "trn1"  # what transformers-neuronx asks for on Inferentia2 as
 _DEFAULT_FLAGS = ("--model-type=transformer", "--auto-cast=none")
 # NEURON_CC_FLAGS may hold these for the SDK's wrapper, and the compiler rejects them. True if one takes a value.
 _WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False, "--retry_failed_compilation": False}
+_MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
 
 
 def compiler_options(settings: Settings) -> dict[str, Any]:
@@ -64,13 +65,22 @@ def graph_facts(graph: Graph, request: Request) -> dict[str, Any]:
     }
 
 
+def _made_for(graph: Graph, request: Request) -> dict[str, Any]:
+    """What usually lies behind a change in a graph."""
+    settings = {name: getattr(request.settings, name) for name in ("tp", "dtype", "quantize", "neuron_config")}
+    model = {name: value for name, value in request.folder.config.items() if name in _MODEL_FIELDS}
+    return {"name": graph.name, **settings, **model, TNX: request.toolchain.versions.get(TNX)}
+
+
 @contextmanager
 def cached_neff(graph: Graph, request: Request) -> Iterator[Entry]:
     """The cache's entry for `graph`, compiled now if there is none."""
-    facts = graph_facts(graph, request)
+    facts, made_for = graph_facts(graph, request), _made_for(graph, request)
+    if request.cached_only and not (graphs_dir() / key_of(facts)).exists():
+        request.announce_miss(graph.name, facts, made_for)  # before taking a lock, as the cache may be read-only
 
     def build(out: Path, scratch: Path) -> Usage:
-        request.announce_miss(graph.name, facts)
+        request.announce_miss(graph.name, facts, made_for)
         (scratch / "graph.hlo.pb").write_bytes(graph.hlo)
         command = [str(request.toolchain.compiler), "compile", "--framework=XLA", f"--target={facts['target']}"]
         command += [str(scratch / "graph.hlo.pb"), f"--output={scratch / NEFF}", *shlex.split(facts["flags"])]
@@ -85,5 +95,5 @@ def cached_neff(graph: Graph, request: Request) -> Iterator[Entry]:
         note(request.progress, f"Compiled {graph.name} in {took}.")
         return usage
 
-    with obtain(graphs_dir(), graph.name, facts, build, request.progress) as entry:
+    with obtain(graphs_dir(), graph.name, facts, build, request.progress, made_for) as entry:
         yield entry

@@ -26,9 +26,9 @@ class Request:
     cached_only: bool = False
     progress: Progress | None = None
 
-    def announce_miss(self, name: str, facts: dict[str, Any]) -> None:
+    def announce_miss(self, name: str, facts: dict[str, Any], made_for: dict[str, Any] | None = None) -> None:
         """Say why `name` has to be compiled, or refuse to."""
-        miss = f"{name} is not in the cache: {explain_miss(graphs_dir(), name, facts)}."
+        miss = f"{name} is not in the cache: {explain_miss(graphs_dir(), name, facts, made_for)}."
         if self.cached_only:
             raise NeuronLoaderError(
                 f"{miss} Compiling was turned off.",

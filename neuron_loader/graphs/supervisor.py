@@ -137,7 +137,8 @@ def _python_calling(function: Callable[[], None]) -> list[str]:
 
 def _watch(child: "subprocess.Popen[bytes]", job: Job, limit: int, reserve: int) -> tuple[int, bool]:
     """The tree's peak memory, and whether it has to be stopped."""
-    root, peak, reported = psutil.Process(child.pid), 0, time.monotonic()
+    root, peak = psutil.Process(child.pid), 0
+    began = reported = time.monotonic()
     while child.poll() is None:
         memory = _tree_memory(root, limit)
         peak = max(peak, memory)
@@ -147,6 +148,8 @@ def _watch(child: "subprocess.Popen[bytes]", job: Job, limit: int, reserve: int)
             reported = time.monotonic()
             job.progress(Event("progress", job.title, 0, 1, "steps", memory, limit))
         time.sleep(_POLL_SECONDS)
+    if job.progress and reported > began and not child.returncode:
+        job.progress(Event("progress", job.title, 1, 1, "steps", peak, limit))
     return peak, False
 
 

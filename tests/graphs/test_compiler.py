@@ -86,6 +86,13 @@ def test_the_key_covers_more_than_the_graph_and_a_miss_says_what_differs(ask, ca
     assert len(calls()) == 3 and f"against token-8, {difference}" in events[0].message
 
 
+def test_a_changed_graph_is_explained_by_what_was_asked_for(ask):
+    events = []
+    make_set(ask, TOKEN, PROMPT)
+    make_set(replace(ask, settings=replace(SETTINGS, tp=8), progress=events.append), replace(TOKEN, hlo=b"at tp 8"))
+    assert events[0].message == "token-8 is not in the cache: against token-8, tp is 8, not 2."
+
+
 def test_cached_only_fails_rather_than_compiles(ask, calls):
     with pytest.raises(NeuronLoaderError, match=r"token-8 is not in the cache.*Compiling was turned off"):
         make_set(replace(ask, cached_only=True))

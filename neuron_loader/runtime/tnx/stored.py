@@ -1,7 +1,6 @@
 """Reads a prepared folder's tensors into torch, each through a mapping that lasts only as long as the tensor."""
 
 import mmap
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,7 @@ from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.dtypes import NUMPY
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, checksum
-from neuron_loader.units import MiB
+from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, checksum, hash_range
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,7 @@ class Stored:
 
     def check(self) -> None:
         """The same check in little memory, for a tensor that is never held whole."""
-        digest = xxhash.xxh3_64()
-        with self.path.open("rb") as file:
-            for done in range(0, self.nbytes, 4 * MiB):
-                digest.update(os.pread(file.fileno(), min(4 * MiB, self.nbytes - done), self.offset + done))
-        self._require(digest.hexdigest())
+        self._require(hash_range(self.path, self.offset, self.nbytes).hexdigest())
 
     def _require(self, found: str) -> None:
         if found != self.checksum:

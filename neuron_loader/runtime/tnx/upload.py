@@ -12,13 +12,12 @@ import transformers_neuronx as tnx
 from neuron_loader.errors import MismatchError
 from neuron_loader.events import Event, Progress
 from neuron_loader.layouts.families import FAMILIES
+from neuron_loader.layouts.plan import HOST_EMBEDDING
 from neuron_loader.runtime.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
 from neuron_loader.runtime.tnx.embedding import DiskEmbedding
 from neuron_loader.runtime.tnx.patches import Placeholder
 from neuron_loader.runtime.tnx.stored import Stored, as_tensor, stored_tensors
 from neuron_loader.store.manifest import Folder
-
-HOST_FILE = "host_embedding.safetensors"
 
 # A folder may hold these for the library's own loader. We let the library make them, for the batch size at hand.
 _SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_tokens"}
@@ -77,7 +76,7 @@ def match(model: Any, folder: Folder) -> Binding:
         for name, parameter in model.chkpt_model.named_parameters():
             short = name.removeprefix(family.prefix)  # it keeps its checkpoint's name, which may be this one
             if short.rpartition(".")[0] in (family.embedding, family.positions, family.embedding_norm):
-                host[name] = take(HOST_FILE, short if (HOST_FILE, short) in unused else name, parameter.shape)
+                host[name] = take(HOST_EMBEDDING, short if (HOST_EMBEDDING, short) in unused else name, parameter.shape)
 
     for (file, name), stored in unused.items():
         if stored.nbytes and name.partition("*")[0] not in _SAMPLING:

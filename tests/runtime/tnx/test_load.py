@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -15,12 +14,10 @@ from neuron_loader.api.load import load_folder
 from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
 from neuron_loader.store.cache import graphs_dir
 from neuron_loader.store.manifest import open_folder
-from tests.conformance.checkpoint import write_checkpoint
 from tests.doubles.tnx import environment
 from tests.runtime.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
 from tests.runtime.tnx.test_same_as_stock import NINE_HEADS, ON_DEVICE, TILEABLE
-
-CASES = Path(__file__).parents[2] / "conformance/tnx"
+from tests.support.cases import NAMES, keywords_of, load_case, source_of
 
 
 @pytest.fixture
@@ -34,7 +31,7 @@ def logit_error(tmp_path, config, options):
     import transformers
 
     source = write_source(tmp_path / "source", **config)
-    tokens = torch.tensor([[3, 50, 7, 200, 9, 31]])
+    tokens = torch.tensor([[3, 50, 7, 60, 9, 31]])
     expected = transformers.AutoModelForCausalLM.from_pretrained(source).float()(tokens).logits[0, 3:]
     model = neuron_loader.load(prepare(source, tmp_path / "prepared", dtype="f32", **options))
     logits = [model(tokens[:, :4], None)]
@@ -125,7 +122,7 @@ def failure_and_device_calls(folder, options, load=neuron_loader.load):
         ({"NEURON_DOUBLE_COMPILER": "fail"}, {}, NeuronLoaderError, "XCG815"),
         ({"NEURON_VOCAB_PAD_DIVISOR": "128"}, {}, MismatchError, "NEURON_VOCAB_PAD_DIVISOR"),
         ({"NEURON_PP_STAGES": "2"}, {}, UnsupportedError, "several machines"),
-        ({}, {"neuron_config": {"cast_logits_dtype": "int4"}}, UnsupportedError, "cast_logits_dtype"),
+        ({}, {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}, UnsupportedError, "cannot build"),
     ],
 )
 def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeypatch, variables, options, kind, text):
@@ -175,21 +172,17 @@ def test_a_token_outside_the_vocabulary_is_an_error(on_double, folder, token):
         on_double(embed, folder, token)
 
 
-def stock_loader_differences(tmp_path, case):
+def stock_loader_differences(tmp_path, name):
     """The library reads our folder, and the source, with no code of ours."""
-    write_checkpoint(case, tmp_path / "source")
-    folder = prepare(tmp_path / "source", tmp_path / "prepared", **case["options"])
+    source = source_of(name, tmp_path / "source")
+    folder = neuron_loader.prepare(source, out=tmp_path / "prepared", **{**SHAPES, **keywords_of(load_case(name))}).path
     settings = open_folder(folder).manifest.settings
-    presharded, ordinary = (snapshot(stock_load(path, settings)) for path in (folder, tmp_path / "source"))
+    presharded, ordinary = (snapshot(stock_load(path, settings)) for path in (folder, source))
     return [path for path in ordinary if path.startswith("model.graph") and presharded.get(path) != ordinary[path]]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in sorted(CASES.glob("*.json")) if json.loads(path.read_text()).get("stock_loader") == "ok"],
-    ids=lambda path: path.stem,
-)
-def test_the_librarys_own_presharded_loader_reads_our_folders(on_double, tmp_path, tnx_release, path):
+@pytest.mark.parametrize("name", [name for name in NAMES if load_case(name).get("stock_loader") == "ok"])
+def test_the_librarys_own_presharded_loader_reads_our_folders(on_double, tmp_path, tnx_release, name):
     if tnx_release < (0, 12):
         pytest.skip("this version has no presharded loader")
-    assert on_double(stock_loader_differences, tmp_path, json.loads(path.read_text())) == []
+    assert on_double(stock_loader_differences, tmp_path, name) == []
