@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.errors import InputError, ToolchainError, UnsupportedError
-from neuron_loader.settings import Settings
+from neuron_loader.settings import TORCH_DTYPES, Settings
 from neuron_loader.store.manifest import Folder
 
 _CLASSES = {
@@ -16,7 +16,6 @@ _CLASSES = {
     "qwen3": "NeuronQwen3ForCausalLM",
     "qwen3_moe": "NeuronQwen3MoeForCausalLM",
 }
-_TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 _STORAGE_KEYWORDS = (
     "fused_qkv",
     "vocab_parallel",
@@ -51,13 +50,14 @@ def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
     if settings.ranks:
         ranks = local_ranks(settings)
         keywords |= {"start_rank_id": ranks.start, "local_ranks_size": len(ranks)}
-    keywords |= settings.neuron_config
+    # What was stored outranks what was asked for: only Llama's files follow vocab_parallel, for one.
+    keywords |= {name: value for name, value in settings.neuron_config.items() if name not in _STORAGE_KEYWORDS}
     keywords |= {name: value for name in _STORAGE_KEYWORDS if (value := folder.manifest.storage.get(name))}
     if keywords.get("quantized"):
         keywords["quantized_checkpoints_path"] = "unused"  # it must be set, but only NxDI's sharder opens it
     return keywords | {
         "tp_degree": settings.tp,
-        "torch_dtype": _TORCH_DTYPES[settings.dtype],
+        "torch_dtype": TORCH_DTYPES[settings.dtype],
         # The first makes `load` read rank files; the second keeps `compile` from writing its own.
         "save_sharded_checkpoint": True,
         "skip_sharding": True,

@@ -38,9 +38,9 @@ def compile_elsewhere(request: Request) -> str:
             "Raise --compile-memory if this host has more to give. Otherwise compile on a larger machine, which needs "
             f"no Neuron device but the same versions ({versions}). Run there:",
             _command(source["model"], *_flags(weights), *ignored, *_flags(shapes), "--compile=require"),
-            _command("cache", "push", _STORE, "--graphs"),
+            _command("cache", "push", _STORE, "--only=graphs"),
             f"Then here, with a folder in place of {_STORE} if you prefer:",
-            _command("cache", "pull", _STORE, "--graphs"),
+            _command("cache", "pull", _STORE, "--only=graphs"),
             _command("compile", request.folder.path, *_flags(shapes), "--cached-only"),
         ]
     )

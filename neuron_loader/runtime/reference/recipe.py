@@ -59,9 +59,9 @@ def _frequencies(folder: Folder, head_dim: int) -> Floats:
     frequencies = (1 / np.float32(folder.config["rope_theta"]) ** exponents).astype(np.float32)
     if not (scaling := folder.config.get("rope_scaling")):
         return frequencies
-    if (kind := scaling["rope_type"]) not in _SCALINGS:
-        raise _beyond(folder, f"the RoPE scaling {kind}", _SCALINGS)
-    return _SCALINGS[kind](frequencies, scaling)
+    if scaling["rope_type"] != "llama3":
+        raise _beyond(folder, f"the RoPE scaling {scaling['rope_type']}", ["llama3"])
+    return _llama3(frequencies, scaling)
 
 
 def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:
@@ -70,10 +70,6 @@ def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray(frequencies * (kept + (1 - kept) / scaling["factor"]), np.float32)
-
-
-def _linear(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:
-    return frequencies / np.float32(scaling["factor"])
 
 
 def _silu(x: Floats) -> Floats:
@@ -90,8 +86,11 @@ def _relu(x: Floats) -> Floats:
     return x.clip(min=0)
 
 
-_SCALINGS = {"llama3": _llama3, "linear": _linear}
-_ACTIVATIONS = {"silu": _silu, "swish": _silu, "gelu_new": _gelu_tanh, "gelu_pytorch_tanh": _gelu_tanh, "relu": _relu}
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), _silu),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu_tanh),
+    "relu": _relu,
+}
 
 
 def _beyond(folder: Folder, what: str, known: Iterable[str]) -> UnsupportedError:

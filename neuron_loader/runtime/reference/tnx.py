@@ -24,7 +24,10 @@ def assemble(folder: Folder, recipe: Recipe) -> Model:
 
     def embedding(slot: int, *host_names: str) -> Embedding:
         if ranks[0].find(f"pre_layer_parameter{slot}"):
-            return Embedding([rank.get(f"pre_layer_parameter{slot}") for rank in ranks], recipe.hidden)
+            # An embedding that is cut by vocabulary comes after a slot that tells each rank its number.
+            cut_by_row = bool(options.get("sequence_parallel_norm"))
+            name = f"pre_layer_parameter{slot + 1 if cut_by_row else slot}"
+            return Embedding([rank.get(name) for rank in ranks], recipe.hidden, cut_by_row)
         host = Tensors.read(folder.path / "host_embedding.safetensors")
         return Embedding([host.ending_in(*host_names)], recipe.hidden)
 

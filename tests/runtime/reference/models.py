@@ -1,0 +1,95 @@
+"""Checkpoints to run, and what transformers makes of them."""
+
+import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+
+from tests.conformance.checkpoint import write_checkpoint
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+WORDS = "abcdefghijklmnop"
+
+_SMALL = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2}
+_SIZES = {
+    "gpt2": {"n_embd": 48, "n_head": 6},
+    "mixtral": {**_SMALL, "num_local_experts": 4},
+    "qwen3": {**_SMALL, "head_dim": 16},
+    "qwen3_moe": {**_SMALL, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
+    | {"norm_topk_prob": True, "head_dim": 8},
+}
+
+
+def random_checkpoint(path, family, dtype="float32", **fields):
+    """Save a tiny model in which every weight matters, norms and biases too, and return it."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    fields = {"num_hidden_layers": 2, "vocab_size": 72, **_SIZES.get(family, _SMALL), **fields}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            weight.data.normal_(0, weight.shape[1] ** -0.5, generator=generator)
+        else:
+            weight.data.normal_(name.endswith("weight"), 0.2, generator=generator)
+    model.to(getattr(torch, dtype)).save_pretrained(path)
+    return model.eval()
+
+
+def from_pretrained(name):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("torch")
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
+
+
+def logits_of(model, token_ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def greedy(model, token_ids, count):
+    import torch
+
+    output = model.generate(torch.tensor([token_ids]), max_new_tokens=count, do_sample=False)
+    return output[0, len(token_ids) :].tolist()
+
+
+def downloaded(name):
+    """A real model's folder in the hub's cache. Skips the test if it cannot be had."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def tiny_llama(path, heads=4, kv_heads=2, **fields):
+    """A one-layer checkpoint with a tokenizer of 16 words, made without torch."""
+    hidden, keys, mlp, layer = 8 * heads, 8 * kv_heads, 24, "model.layers.0"
+    config = {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": 1,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": len(WORDS),
+        "eos_token_id": None,
+        **fields,
+    }
+    shapes = {
+        **dict.fromkeys(("model.embed_tokens", "lm_head"), (len(WORDS), hidden)),
+        **dict.fromkeys(("model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"), (hidden,)),
+        **{f"{layer}.self_attn.{name}_proj": (keys if name in "kv" else hidden, hidden) for name in "qkvo"},
+        **dict.fromkeys((f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), (mlp, hidden)),
+        f"{layer}.mlp.down_proj": (hidden, mlp),
+    }
+    tensors = {f"{name}.weight": shape for name, shape in shapes.items()}
+    write_checkpoint({"config": config, "source_dtype": "BF16", "tensors": tensors}, path)
+    tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token=WORDS[0]))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    tokenizer.save(str(path / "tokenizer.json"))
+    return path
