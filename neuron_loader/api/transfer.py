@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -123,7 +123,10 @@ def _pull_parcel(remote: Remote, parcel: Parcel, force: bool, result: Transferre
     if (folder := folder_of(name)) and not is_prepared(cache_root() / folder):
         note(progress, f"Skipped {name}, as its prepared folder is not in this cache.")
         return
-    with staging(final, lambda: note(progress, f"Waiting for another process that is making {name}.")) as work:
+    with (
+        in_use(cache_root() / folder) if folder else nullcontext(),
+        staging(final, lambda: note(progress, f"Waiting for another process that is making {name}.")) as work,
+    ):
         if not force and _is_sound(name, final):
             result.already_there.append(name)
             return

@@ -2,7 +2,6 @@ import json
 import random
 import subprocess
 import sys
-import uuid
 
 import pytest
 
@@ -20,27 +19,6 @@ from neuron_loader.store.publish import staging
 from neuron_loader.units import MiB
 from tests.host.trees import write
 from tests.store.stocking import graph, graph_set, prepared
-
-
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint, monkeypatch):
-    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "dummy")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    name = uuid.uuid4().hex
-    s3.client().create_bucket(Bucket=name)
-    return f"s3://{name}"
 
 
 @pytest.fixture
