@@ -12,14 +12,14 @@ from neuron_loader.units import format_size, printable
 
 @dataclass(frozen=True)
 class Degree:
-    """One core's memory at one tensor-parallel degree. The sizes are 0 where the layout cannot cut the model so."""
+    """One core's memory at one tensor-parallel degree. The sizes are 0 where they were not counted."""
 
     tp: int
     verdict: Literal["fits", "tight", "too large", "invalid"]
     weight_bytes: int
     kv_bytes: int
     reason: str | None = None
-    """Why it is invalid."""
+    """Why it is invalid, or too large to be worth counting."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,13 @@ class _Request:
         spare = fit.spare_bytes(self._model, plan, settings, instance)
         return Degree(tp, "too large" if refusal else "tight" if spare < fit.MARGIN else "fits", *sizes)
 
+    def degrees(self, instance: Instance, chosen: int) -> Iterator[Degree]:
+        for tp in sorted({*instance.tp_degrees, chosen}):
+            if tp == chosen or self._could_hold(instance, tp):
+                yield self.degree(tp, instance)
+            else:
+                yield Degree(tp, "too large", 0, 0, "It would not fit even in 8 bits.")
+
     def first_fit(self, places: Sequence[tuple[Instance, int]]) -> tuple[Instance, int] | None:
         """The first place that raises no doubt, or else the first that is not refused."""
         doubtful = None
@@ -74,7 +81,7 @@ class _Request:
         return None
 
     def _could_hold(self, instance: Instance, tp: int) -> bool:
-        """At a byte a weight, to spare planning the degrees that are hopeless."""
+        """Two MLP matrices a layer at a byte a weight: a floor that spares planning the hopeless degrees."""
         model = self._model
         return tp * instance.core_bytes >= 2 * model.layers * model.hidden * model.mlp * max(1, model.experts)
 
@@ -127,7 +134,7 @@ def plan(
         kv_bytes=fit.kv_bytes(architecture, settings),
         margin_bytes=fit.MARGIN,
         largest=fit.largest_shapes(architecture, layout, settings, chosen),
-        degrees=tuple(request.degree(each, chosen) for each in sorted({*chosen.tp_degrees, tp})),
+        degrees=tuple(request.degrees(chosen, tp)),
         host_bytes=chosen.usable_host_bytes,
         stages=stages,
         disk_bytes=layout.nbytes,

@@ -68,6 +68,7 @@ def test_the_largest_shapes_fit_and_one_step_more_is_tight(llama, shape):
 def test_what_does_not_fit_names_the_smallest_instance_that_would(mixtral):
     forecast = plan(mixtral, instance="inf2.xlarge")
     assert (forecast.fits, forecast.smallest.instance, forecast.smallest.tp) == (False, "inf2.24xlarge", 8)
+    assert [(degree.tp, degree.verdict) for degree in forecast.degrees] == [(1, "too large"), (2, "too large")]
 
 
 def test_instance_and_degree_are_chosen_when_not_given(llama, mixtral):
