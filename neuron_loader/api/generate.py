@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Event, Progress, note
 from neuron_loader.runtime.reference import Model, open_model
@@ -42,7 +43,7 @@ def generate(
         raise InputError(f"--max-new-tokens is {max_new_tokens}.", "Ask for at least 1.")
     if any("\ud800" <= char <= "\udfff" for char in prompt):
         raise InputError("--prompt is not valid UTF-8.", "Convert it from its encoding first.")
-    folder = Path(path).expanduser()
+    folder, progress = Path(path).expanduser(), progress or notebook_progress()
     with explaining_os_errors():
         model = open_model(folder)
         with in_use(folder):
@@ -52,9 +53,10 @@ def generate(
             token_ids: list[int] = []
             for token in _greedy(model, prompt_ids, folder):
                 token_ids.append(token)
+                total = len(token_ids) if token in ends else max_new_tokens
                 if progress:
-                    progress(Event("progress", "Generating", len(token_ids), max_new_tokens, unit="tokens"))
-                if token in ends or len(token_ids) == max_new_tokens:
+                    progress(Event("progress", "Generating", len(token_ids), total, unit="tokens"))
+                if len(token_ids) == total:
                     break
             else:
                 note(progress, f"Stopped at the model's limit of {model.recipe.max_positions} positions.")

@@ -97,7 +97,7 @@ def test_a_failure_is_not_kept_and_the_shared_work_folder_is_left_alone(tmp_path
 def test_the_commands_for_a_larger_machine_work(tmp_path, monkeypatch):
     options = {"max_model_len": 64, "prompt_buckets": [16, 64], "compiler_flags": "-O1 --verbose=35", "quantize": "s8"}
     folder = prepared(tmp_path / "small host", neuron_config={"fused_qkv": True}, **options)
-    with monkeypatch.context() as small, pytest.raises(ResourceError, match="Compiling .* was stopped") as stopped:
+    with monkeypatch.context() as small, pytest.raises(ResourceError, match=r"Compiling .* was stopped") as stopped:
         small.setenv("NEURON_DOUBLE_COMPILER", "greedy")
         with_torch = int(subprocess.check_output([sys.executable, "-c", TORCH_MEMORY]))
         neuron_loader.compile(folder, compile_memory=with_torch + 200 * MiB)
