@@ -12,6 +12,7 @@ import transformers_neuronx as tnx
 
 from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import UnsupportedError
+from neuron_loader.host.packages import release
 from neuron_loader.layouts.families import FAMILIES
 from neuron_loader.settings import Settings
 
@@ -37,6 +38,8 @@ def make_model(config: Mapping[str, Any], settings: Settings) -> Any:
     arguments = _model_arguments(settings)
     if config["model_type"] == "gpt2":
         arguments["prompt_batch_size"] = settings.max_num_seqs  # or it continues one prompt that many times
+    if config["model_type"] == "opt" and release(tnx.__version__)[:2] == (0, 10) and not settings.token_buckets:
+        arguments["n_positions"] = settings.max_model_len  # it takes no list, and doubles from 128 up to this
     model = getattr(tnx, _CLASSES[config["model_type"]])(model_config, **arguments)
     scaling = config.get("rope_scaling") or {}
     if scaling.get("rope_type", scaling.get("type", "default")) != "default" and not hasattr(

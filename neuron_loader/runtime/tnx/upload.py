@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from neuron_loader.layouts.families import FAMILIES
 from neuron_loader.layouts.plan import HOST_EMBEDDING
 from neuron_loader.runtime.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
 from neuron_loader.runtime.tnx.embedding import DiskEmbedding
+from neuron_loader.runtime.tnx.older import as_stored
 from neuron_loader.runtime.tnx.patches import Placeholder
 from neuron_loader.runtime.tnx.stored import Stored, as_tensor, stored_tensors
 from neuron_loader.store.manifest import Folder
@@ -26,15 +27,14 @@ _SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_token
 @dataclass(frozen=True)
 class Weight:
     ranks: Sequence[Stored]
-    transposed: bool = False
+    adapt: Callable[[Any], Any]
 
     @property
     def nbytes(self) -> int:
         return sum(stored.nbytes for stored in self.ranks)
 
     def shards(self) -> list[Any]:
-        shards = [stored.mapped() for stored in self.ranks]
-        return [shard.T.contiguous() for shard in shards] if self.transposed else shards
+        return [self.adapt(stored.mapped()) for stored in self.ranks]
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,15 @@ class Binding:
     device: Mapping[Placeholder, Weight]
     host: Mapping[str, Stored]
     """By the parameter's name in the library's `chkpt_model`."""
+    token_embedding: str
+    """The one among those that is too large to hold."""
 
 
 def match(model: Any, folder: Folder) -> Binding:
     """Account for every tensor that the model needs and every one that the folder has, from headers alone."""
     files = [name for name, record in folder.manifest.files.items() if record.tensors]
     unused = {(file, name): stored for file in files for name, stored in stored_tensors(folder, file).items()}
-    tp = folder.manifest.settings.tp
+    tp, family = folder.manifest.settings.tp, FAMILIES[folder.config["model_type"]]
 
     def take(file: str, name: str, shape: Sequence[int], dtype: Any = None) -> Stored:
         stored = unused.pop((file, name), None)
@@ -65,14 +67,12 @@ def match(model: Any, folder: Folder) -> Binding:
             for rank in range(tp):
                 unused.pop((file, f"{name}*{rank}"), None)
             continue
-        transposed = name == "attn_out_weight" and _wants_attention_output_turned(model)
-        shape = placeholder.shape[::-1] if transposed else placeholder.shape
+        shape, adapt = as_stored(model, folder, name, tuple(placeholder.shape))
         ranks = [take(file, f"{name}*{rank}", shape, placeholder.dtype) for rank in range(tp)]
-        device[placeholder] = Weight(ranks, transposed)
+        device[placeholder] = Weight(ranks, adapt)
 
     host = {}
     if not model.neuron_config.on_device_embedding:
-        family = FAMILIES[model.config.model_type]
         for name, parameter in model.chkpt_model.named_parameters():
             short = name.removeprefix(family.prefix)  # it keeps its checkpoint's name, which may be this one
             if short.rpartition(".")[0] in (family.embedding, family.positions, family.embedding_norm):
@@ -81,13 +81,13 @@ def match(model: Any, folder: Folder) -> Binding:
     for (file, name), stored in unused.items():
         if stored.nbytes and name.partition("*")[0] not in _SAMPLING:
             raise _mismatch(folder, f"has no place for {name} in {file}")
-    return Binding(device, host)
+    return Binding(device, host, f"{family.prefix}{family.embedding}.weight")
 
 
 def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
     """Fill the model. The host holds one tensor, for all ranks, at a time."""
     for name, stored in binding.host.items():
-        _place_on_host(model, name, stored)
+        _place_on_host(model, name, stored, on_disk=name == binding.token_embedding)
     tnx.ops.init()
     on_device = {}
     done, total = 0, sum(weight.nbytes for weight in binding.device.values())
@@ -104,18 +104,10 @@ def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
     replace_placeholders(model, on_device.__getitem__)
 
 
-def _wants_attention_output_turned(model: Any) -> bool:
-    """Under the BSH layout 0.10 takes this matrix the other way round. Its shape cannot tell: it may be square."""
-    stored_by_rows = model.config.model_type == "llama" and getattr(
-        model.neuron_config, "attn_output_transposed", False
-    )
-    return bool(model.decoder_lm_head.layers[0].attn_out_sharding == 0) != bool(stored_by_rows)
-
-
-def _place_on_host(model: Any, name: str, stored: Stored) -> None:
+def _place_on_host(model: Any, name: str, stored: Stored, *, on_disk: bool) -> None:
     parent, module, attribute = name.rsplit(".", 2)
     owner = model.chkpt_model.get_submodule(parent)
-    if name.endswith(f"{FAMILIES[model.config.model_type].embedding}.weight"):
+    if on_disk:
         setattr(owner, module, DiskEmbedding(stored))
     else:
         values = stored.mapped().to(torch.float32, copy=True)

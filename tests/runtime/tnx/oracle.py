@@ -69,7 +69,7 @@ def stock_load(source, settings):
             tp_degree=settings.tp,
             amp=settings.dtype,
             batch_size=settings.max_num_seqs,
-            n_positions=list(settings.token_buckets or [settings.max_model_len]),
+            n_positions=list(settings.token_buckets or []) or settings.max_model_len,
             context_length_estimate=list(settings.prompt_buckets or [settings.max_model_len]),
             neuron_config=tnx.NeuronConfig(**keywords),
             **({"prompt_batch_size": settings.max_num_seqs} if is_gpt2 else {}),

@@ -44,6 +44,7 @@ def logit_error(tmp_path, config, options):
     [
         *[({"family": family}, {}, 1e-3) for family in CONFIGS],
         (NINE_HEADS, {}, 1e-3),
+        ({"hidden_size": 48, "num_attention_heads": 6}, {"tp": 4}, 1e-3),  # padded within each group of heads
         ({}, {"tp": 4, "neuron_config": ON_DEVICE}, 1e-3),
         ({}, {"quantize": "s8"}, 0.1),
         ({"family": "gpt2"}, {"quantize": "s8"}, 0.1),
