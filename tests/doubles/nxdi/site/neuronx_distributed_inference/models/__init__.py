@@ -22,4 +22,4 @@ for _family, _cls in CLASSES.items():
 # vLLM imports these whatever the model, and uses them only for images.
 _add_module("mllama")
 _add_module("mllama.utils", create_vision_mask=None)
-_add_module("mllama.image_transform", get_all_supported_aspect_ratios=None)
+_add_module("mllama.aspect_ratio_utils", get_all_supported_aspect_ratios=None)

@@ -22,7 +22,13 @@ _OFF = (
     "skip_sharding",
     "vocab_parallel",
 )
-_UNSET = ("context_encoding_buckets", "token_generation_buckets", "lora_config", "modules_to_not_convert")
+_UNSET = (
+    "chunked_prefill_config",
+    "context_encoding_buckets",
+    "token_generation_buckets",
+    "lora_config",
+    "modules_to_not_convert",
+)
 
 
 class OnDeviceSamplingConfig(SimpleNamespace):
