@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from neuron_loader.units import printable
 
+_BAD_PATH = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG
+
 
 class NeuronLoaderError(Exception):
     """A check failed or the work failed. `message` names the thing and the cause; `remedy` says what to do."""
@@ -58,7 +60,7 @@ def explaining_os_errors() -> Iterator[None]:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise ResourceError(message, "Free some disk space and run the command again; it resumes.") from error
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG):
+        if error.errno in _BAD_PATH:
             remedy = "Check the path and its permissions. --out or NEURON_LOADER_CACHE moves what we write."
             raise InputError(message, remedy) from error
         raise NeuronLoaderError(message, "Check the path and the disk, then run the command again.") from error

@@ -1,7 +1,10 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
+
+from neuron_loader.checkpoint import s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,3 +19,25 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NEURON_LOADER_CACHE", str(cache))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     return cache
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of a new bucket on a local server."""
+    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    name = uuid.uuid4().hex
+    s3.client().create_bucket(Bucket=name)
+    return f"s3://{name}"

@@ -14,7 +14,7 @@ from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
 from neuron_loader.layouts.plan import Piece, Plan, header, offsets
 from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
-from neuron_loader.store.manifest import FileRecord, checksum, hash_range
+from neuron_loader.store.manifest import FileRecord, checksum, hash_range, size_fault
 from neuron_loader.store.publish import sync, write_synced
 from neuron_loader.stream import linux
 from neuron_loader.stream.budget import Geometry
@@ -34,7 +34,11 @@ def convert(
     """Write and sync everything but the manifest under `work/new`. `report` gets the bytes of weights done so far."""
     folder, journal, job = work / "new", work / "journal", f"{__version__} {key}"
     entries = read_journal(journal, job)
-    if entries is None:
+    headers = {name: header(pieces) for name, pieces in plan.files.items()}
+    sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
+    begun_files = {entry.file for entry in (entries or {}).values()}
+    if entries is None or any(size_fault(folder / name, FileRecord(sizes[name], "")) for name in begun_files):
+        entries = {}
         journal.unlink(missing_ok=True)
         for leftover in (folder, work / "spool"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -47,17 +51,13 @@ def convert(
 
     starts: dict[Piece, int] = {}
     for name, pieces in plan.files.items():
-        head, path = header(pieces), folder / name
-        starts |= offsets(pieces, len(head))
-        records[name] = FileRecord(len(head) + sum(piece.output.nbytes for piece in pieces), checksum(head))
-        if entries and not (path.exists() and path.stat().st_size == records[name].size):
-            entries = {place: entry for place, entry in entries.items() if entry.file != name}
-        path.parent.mkdir(exist_ok=True)
-        linux.allocate(path, records[name].size)
-        with path.open("r+b") as file:
-            file.write(head)
+        starts |= offsets(pieces, len(headers[name]))
+        (folder / name).parent.mkdir(exist_ok=True)
+        linux.allocate(folder / name, sizes[name])
+        with (folder / name).open("r+b") as file:
+            file.write(headers[name])
 
-    checksums, begun = _resume(entries or {}, folder, starts)
+    checksums, begun = _resume(entries, folder, starts)
     done = sum(each.rows * piece.output.row_bytes for piece, each in begun.items())
     report(done)
     writer, unrecorded, recorded = Writer(), {}, done
@@ -77,7 +77,7 @@ def convert(
     for name, pieces in plan.files.items():
         sync(folder / name)
         tensors = {piece.key: checksums.get(piece, checksum(b"")) for piece in pieces}
-        records[name] = FileRecord(records[name].size, records[name].checksum, tensors)
+        records[name] = FileRecord(sizes[name], checksum(headers[name]), tensors)
     return records
 
 

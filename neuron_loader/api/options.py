@@ -104,7 +104,8 @@ def _on_top(base: Settings, given: Mapping[str, Any], model: Architecture) -> Se
     vllm = given.get("for_vllm", base.vllm)
     settings = replace(base, **fields, vllm=None if vllm == "none" else vllm)
     if settings.max_model_len != base.max_model_len:  # buckets for another length no longer apply
-        settings = replace(settings, **{name: fields.get(name) for name in ("prompt_buckets", "token_buckets")})
+        prompt, token = fields.get("prompt_buckets"), fields.get("token_buckets")
+        settings = replace(settings, prompt_buckets=prompt, token_buckets=token)
 
     # What the base's own vLLM or shapes put there is made afresh, since it follows the shapes.
     preset = vllm_presets.neuron_config_for(base.vllm, base, os.environ) if base.vllm else {}

@@ -27,7 +27,7 @@ from neuron_loader.layouts.plan import Plan
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
 from neuron_loader.store.cache import folder_name, key_of, mark_used, weights_dir
 from neuron_loader.store.manifest import MANIFEST, Folder, Manifest, open_folder
-from neuron_loader.store.publish import publish, require_ours, staging, write_synced
+from neuron_loader.store.publish import publish, require_ours, staging, tidy, write_synced
 from neuron_loader.stream.budget import Budget, fit
 from neuron_loader.units import format_duration, format_size, parse_size
 
@@ -138,10 +138,10 @@ def _why_not_compile(mode: str, settings: Settings) -> str | None:
         return "compiling was skipped."
     try:
         find_toolchain(settings.layout)
-    except ToolchainError as error:
+    except ToolchainError:
         if mode == "require":
             raise
-        return error.message[0].lower() + error.message[1:]
+        return "no Neuron compiler is ready here. `neuron-prep compile` says what to install."
     return None
 
 
@@ -160,6 +160,7 @@ def _find_or_convert(
     in_cache = weights_dir() / folder_name(checkpoint.name, settings.layout, settings.tp, key)
     final = in_cache if out is None else Path(out).expanduser().resolve()
     if not force and (folder := _holding(final, key)):
+        tidy(final)
         return folder, True
 
     require_ours(final)

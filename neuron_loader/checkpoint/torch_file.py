@@ -65,7 +65,7 @@ def _read_zip(place: Place) -> tuple[Records, Locate]:
 
 def _read_legacy(place: Place) -> tuple[Records, Locate]:
     """Five pickles, then each storage after its element count."""
-    file = io.BufferedReader(_Reader(place), 256 * KiB)
+    file = _Buffered(_Reader(place), 256 * KiB)
     if place.read(0, 1) != b"\x80" or unpickle(file) != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
     _, system, state, keys = (unpickle(file) for _ in range(4))
@@ -110,6 +110,13 @@ def _tensor(name: str, record: TensorRecord, place: Place, storage_offset: int) 
 
 def _size_of(storage: Storage) -> int:
     return storage.elements * itemsize(storage.dtype)
+
+
+class _Buffered(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > text.MAX_JSON_BYTES:  # the buffer for it would be made before anything is read
+            raise ValueError(f"its pickle claims a string of {size} bytes")
+        return super().read(size)
 
 
 class _Reader(io.RawIOBase):

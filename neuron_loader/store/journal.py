@@ -22,7 +22,7 @@ def read_journal(path: Path, job: str) -> dict[tuple[str, str], Entry] | None:
     """The latest entry for each tensor, or None if there is no journal of this job. A torn line is skipped."""
     if not path.exists():
         return None
-    entries = {}
+    entries: dict[tuple[str, str], Entry] = {}
     with path.open("rb") as file:
         if file.readline().strip() != job.encode():
             return None

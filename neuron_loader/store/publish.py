@@ -21,8 +21,8 @@ _MARK = "neuron-loader-work-area"
 @contextmanager
 def staging(final: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Lock `final` against other makers and yield its work area, with whatever an interrupted run left there."""
-    work = final.with_name(f".{final.name}{WORK_SUFFIX}")
-    with exclusive(final.with_name(f".{final.name}.lock"), on_wait):
+    work, lock = _beside(final)
+    with exclusive(lock, on_wait):
         work.mkdir(exist_ok=True)
         if not (work / _MARK).exists() and any(work.iterdir()):
             raise InputError(f"{work} is in the way, and neuron-loader did not make it.", "Move it, or change --out.")
@@ -35,6 +35,14 @@ def staging(final: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator
         finally:
             if work.exists() and not (work / "new").exists():
                 discard(work)
+
+
+def tidy(final: Path) -> None:
+    """Remove what a run left beside `final` if it was killed just after publishing."""
+    work, lock = _beside(final)
+    if (work.exists() or lock.exists()) and not (work / "new").exists():
+        with suppress(OSError, InputError), staging(final):
+            pass
 
 
 def publish(work: Path, final: Path) -> None:
@@ -92,6 +100,10 @@ def require_ours(final: Path) -> None:
                 f"{final} holds {name}, which neuron-loader did not make.",
                 "Give --out a new or empty folder, or move that out of the way.",
             )
+
+
+def _beside(final: Path) -> tuple[Path, Path]:
+    return final.with_name(f".{final.name}{WORK_SUFFIX}"), final.with_name(f".{final.name}.lock")
 
 
 def write_synced(path: Path, data: bytes) -> None:

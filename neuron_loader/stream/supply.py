@@ -78,7 +78,8 @@ class Supply:
     def release(self, index: int, task: Task) -> None:
         """Forget what no task after this finished one needs."""
         for chunk in self._chunks(task):
-            if self._last_use[chunk] == index and self._started.pop(chunk, None):
+            if self._last_use[chunk] == index and chunk in self._started:
+                del self._started[chunk]
                 self._chunks_left[chunk.span] -= 1
                 self._receipt(chunk).unlink()
                 if self._chunks_left[chunk.span]:

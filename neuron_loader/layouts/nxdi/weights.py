@@ -80,7 +80,7 @@ class _Files:
         return self._linear(name, modules[0], *cut_outputs(modules, self.tp))
 
     def by_inputs(self, name: str, module: Module) -> Iterator[Output]:
-        bias, scales = (column and copied(column) for column in (module.bias, module.scales))
+        bias, scales = (copied(column) if column else None for column in (module.bias, module.scales))
         return self._linear(name, module, cut_columns(module.weight, self.tp), bias, scales)
 
     def _linear(

@@ -116,11 +116,7 @@ def heads(model: Architecture, settings: Settings) -> Heads:
         return Heads(query, query if ungrouped else key_value)
     if ungrouped:
         return arrange.one_kv_head_each(model, tp)
-    if (
-        strategy == "shard-over-batch"
-        and settings.max_num_seqs % tp == 0
-        and settings.neuron_config.get("continuous_batching") is None
-    ):
+    if _by_batch(model, settings):
         return Heads(arrange.end_padded(query, tp), key_value)
     if model.kv_heads % tp == 0 and strategy != "replicated-heads":
         return Heads(query, key_value)
@@ -132,6 +128,23 @@ def heads(model: Architecture, settings: Settings) -> Heads:
     if padded // tp == model.heads // model.kv_heads:
         return Heads(arrange.end_padded(query, tp), arrange.end_padded(key_value, tp))
     return arrange.one_kv_head_each(model, tp)
+
+
+def doubts(model: Architecture, settings: Settings) -> Iterator[str]:
+    """Requests whose weights are sound, but whose graphs the library may fail to build."""
+    on = settings.neuron_config.get
+    if on("fuse_mlp") and not on("mlp_out_weight_transpose"):
+        yield f"fuse_mlp without mlp_out_weight_transpose runs on {LIBRARY} 0.12, but not on 0.13."
+    share = len(heads(model, settings).key_value) * model.head_dim // settings.tp
+    splits_a_head = on("group_query_attention") == "all-gather-heads" and share % model.head_dim
+    if splits_a_head and (model.head_dim % share or on("fuse_qkv")):
+        yield f"all-gather-heads cuts KV heads at --tp {settings.tp} in a way that {LIBRARY} cannot build a graph for."
+
+
+def _by_batch(model: Architecture, settings: Settings) -> bool:
+    on = settings.neuron_config.get
+    asked = on("group_query_attention") == "shard-over-batch" and model.heads > model.kv_heads
+    return asked and settings.max_num_seqs % settings.tp == 0 and on("continuous_batching") is None
 
 
 def _refusals(model: Architecture, settings: Settings) -> Iterator[tuple[str, str]]:
@@ -147,6 +160,12 @@ def _refusals(model: Architecture, settings: Settings) -> Iterator[tuple[str, st
         yield (
             f"group_query_attention cannot share the {key_value} KV columns among {tp} ranks",
             "Leave it out, or change --tp",
+        )
+    if _by_batch(model, settings) and model.heads % tp and model.kv_heads > 1:
+        yield (
+            f"group_query_attention shard-over-batch would pad the {model.heads} query heads for {tp} ranks in a way "
+            "that pairs some with the wrong KV head",
+            "Leave it out, or choose a --tp that divides the heads",
         )
     if _vocab(model, settings) % tp:
         yield f"NEURON_VOCAB_PAD_DIVISOR gives a vocabulary that {tp} ranks cannot share", "Make it a multiple of --tp"

@@ -51,10 +51,8 @@ def plan(checkpoint: Checkpoint, settings: Settings, storage: Mapping[str, Any])
     outputs += _head(file, reader)
     outputs += _inputs(file, reader)
 
-    warnings = reader.require_all_taken(settings.ignore_tensors)
-    if storage.get("fuse_mlp") and not settings.neuron_config.get("mlp_out_weight_transpose"):
-        warnings.append("fuse_mlp without mlp_out_weight_transpose runs on transformers-neuronx 0.12, but not 0.13.")
-    return Plan(tuple(outputs), folder_config(checkpoint, settings), tuple(warnings))
+    warnings = *reader.require_all_taken(settings.ignore_tensors), *options.doubts(model, settings)
+    return Plan(tuple(outputs), folder_config(checkpoint, settings), warnings)
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class _File:
 
     def norm(self, name: str, norm: Module) -> Iterator[Output]:
         yield from self.vector(f"{name}_weight", "F32", copied(norm.weight))
-        yield from self.vector(f"{name}_bias", "F32", norm.bias and copied(norm.bias))
+        yield from self.vector(f"{name}_bias", "F32", copied(norm.bias) if norm.bias else None)
 
     def by_outputs(self, name: str | int, modules: Sequence[Module], tiled: bool = False) -> Iterator[Output]:
         """Each rank makes some of the outputs of each module."""
@@ -88,7 +86,8 @@ class _File:
     def by_inputs(self, name: str | int, module: Module, transposed: bool, tiled: bool = False) -> Iterator[Output]:
         """Each rank takes some of the inputs, and their results are summed."""
         weight = cut_columns(module.weight, self.tp)
-        bias, scales = module.bias and first_rank_only(module.bias), module.scales and copied(module.scales)
+        bias = first_rank_only(module.bias) if module.bias else None
+        scales = copied(module.scales) if module.scales else None
         return self._linear(name, module, weight.T if transposed else weight, bias, scales, tiled)
 
     def _linear(

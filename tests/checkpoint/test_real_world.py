@@ -1,0 +1,230 @@
+"""An ordinary folder gives the same output as a clean one. A broken one is refused before anything is written."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from neuron_loader import InputError
+from neuron_loader.checkpoint import text
+from tests.support.checkpoints import CONFIG, contents, encode, prepare, save, weights
+
+Q = "model.layers.0.self_attn.q_proj.weight"
+SHARD = "model-00002-of-00002.safetensors"
+INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+
+
+def with_file(name, data, **keywords):
+    def make(folder):
+        save(folder, **keywords)
+        (folder / name).write_bytes(data((folder / name).read_bytes()) if callable(data) else data)
+        return folder
+
+    return make
+
+
+def with_tensors(change, **keywords):
+    return lambda folder: save(folder, tensors=change(weights()), **keywords)
+
+
+def with_config(without=(), **changes):
+    config = {key: value for key, value in CONFIG.items() if key not in without} | changes
+    return with_file("config.json", json.dumps(config).encode())
+
+
+def with_header(edit):
+    return with_file("model.safetensors", encode(weights(), edit))
+
+
+def with_home(home):
+    return with_file(INDEX, lambda raw: raw.replace(SHARD.encode(), home.encode()), shards=2)
+
+
+def without(name, **keywords):
+    def make(folder):
+        (save(folder, **keywords) / name).unlink()
+        return folder
+
+    return make
+
+
+def only(files):
+    def make(folder):
+        folder.mkdir()
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        return folder
+
+    return make
+
+
+def snapshot_of_links(folder):
+    blobs = save(folder / "blobs", shards=2)
+    (folder / "snapshot").mkdir()
+    for index, file in enumerate(sorted(blobs.iterdir())):
+        (folder / "snapshot" / file.name).symlink_to(f"../blobs/{file.rename(blobs / str(index)).name}")
+    return folder / "snapshot"
+
+
+def dangling_links(folder):
+    snapshot = snapshot_of_links(folder)
+    shutil.rmtree(folder / "blobs")
+    return snapshot
+
+
+def read_only(folder):
+    for path in (*save(folder).iterdir(), folder):
+        path.chmod(0o555)
+    return folder
+
+
+def saved_as(encoding):
+    return with_file("config.json", json.dumps(CONFIG, indent=2).replace("\n", "\r\n").encode(encoding))
+
+
+ORDINARY = {
+    "UTF-8 with a mark": saved_as("utf-8-sig"),
+    "UTF-16": saved_as("utf-16"),
+    "transformers 5": with_config(
+        ["rope_theta", "torch_dtype"], dtype="bfloat16", rope_parameters={"rope_type": "default", "rope_theta": 5e5}
+    ),
+    "nulls": with_config(rope_scaling=None, head_dim=None, hidden_act=None, attention_bias=None),
+    "no dtype": with_config(["torch_dtype"]),
+    "no prefix": with_tensors(lambda tensors: {name.removeprefix("model."): t for name, t in tensors.items()}),
+    "mixed dtypes": with_tensors(lambda tensors: tensors | {Q: tensors[Q].astype(np.float32)}),
+    "old buffers": with_tensors(lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(2, "f4")}),
+    "unaligned": with_file("model.safetensors", encode(weights(), misalign=3)),
+    "shards": lambda folder: save(folder, shards=3),
+    "consolidated beside shards": with_file("consolidated.safetensors", b"not even read", shards=2),
+    "stale file beside shards": with_file("model.safetensors", encode(weights(salt="old")), shards=2),
+    "links": snapshot_of_links,
+    "spaces and accents": lambda folder: save(folder / "mon modèle (v2)"),
+    "read-only": read_only,
+    "the weights file": lambda folder: save(folder) / "model.safetensors",
+    "one shard": lambda folder: save(folder, shards=2) / SHARD,
+    "the config file": lambda folder: save(folder) / "config.json",
+}
+
+BROKEN = {
+    "LFS pointer": (with_file("model.safetensors", LFS_POINTER), "model.safetensors is a Git LFS pointer"),
+    "LFS tokenizer": (with_file("tokenizer.json", LFS_POINTER), "tokenizer.json is a Git LFS pointer"),
+    "cut off": (with_file(SHARD, lambda raw: raw[:-1], shards=2), f"{SHARD} is truncated"),
+    "cut in the header": (with_file("model.safetensors", lambda raw: raw[:100]), "truncated"),
+    "empty": (with_file("model.safetensors", b""), "empty"),
+    "web page": (with_file(SHARD, b"<!DOCTYPE html><html>Sign in", shards=2), f"{SHARD} is a web page"),
+    "absent shard": (without(SHARD, shards=2), f"{SHARD}, which is missing"),
+    "absent index": (without(INDEX, shards=2), f"no {INDEX}"),
+    "absent config": (without("config.json"), "no config.json"),
+    "path upward": (with_home("../other.safetensors"), "outside its folder"),
+    "absolute path": (with_home("/etc/passwd"), "outside its folder"),
+    "wrong shard": (with_home("model-00001-of-00002.safetensors"), "does not have it"),
+    "dangling links": (dangling_links, "link to a file that is not there"),
+    "overlap": (with_header(lambda header: header[Q].update(data_offsets=[0, 2048])), "overlaps"),
+    "wrong size": (with_header(lambda header: header[Q].update(shape=[32, 33])), Q),
+    "negative shape": (with_header(lambda header: header[Q].update(shape=[-32, -32])), Q),
+    "shape against config": (with_config(intermediate_size=64), r"gate_proj.weight has the shape \[48, 32\]"),
+    "too few layers": (with_config(num_hidden_layers=3), "lacks tensor model.layers.2"),
+    "too many layers": (with_config(num_hidden_layers=1), "model.layers.1.*only 1 layers"),
+    "absurd layers": (with_config(num_hidden_layers=2**30), "lacks tensor model.layers.2"),
+    "quoted number": (with_config(hidden_size="32"), "hidden_size"),
+    "quoted flag": (with_config(tie_word_embeddings="false"), "tie_word_embeddings"),
+    "two RoPE bases": (with_config(rope_parameters={"rope_theta": 1e4}), "rope_theta"),
+    "stray tensor": (with_tensors(lambda t: t | {"v_head.weight": t[Q]}), "--ignore-tensor v_head.weight"),
+    "both prefixes": (with_tensors(lambda t: t | {Q.removeprefix("model."): t[Q]}), "no place for"),
+    "untied, no head": (with_tensors(lambda t: {n: t[n] for n in t if n != "lm_head.weight"}), "no lm_head.weight"),
+    "LoRA": (only({"adapter_config.json": b'{"base_model_name_or_path": "acme/base"}'}), "LoRA.*acme/base"),
+    "GGUF": (only({"model.Q4_K_M.gguf": b"GGUF"}), "GGUF"),
+    "int8 tensor": (with_tensors(lambda t: t | {Q: np.ones((32, 32), np.int8)}), f"{Q} is I8"),
+    **{
+        method: (with_config(quantization_config={"quant_method": method}), method)
+        for method in ("awq", "gptq", "fp8", "bitsandbytes")
+    },
+    "architecture": (with_config(model_type="falcon"), "falcon.*\n.*llama, mistral"),
+    "not JSON": (with_file("config.json", b'{"a": 1,}'), "config.json cannot be read as JSON"),
+    "deep JSON": (with_file("config.json", b'{"a":' + b"[" * 100_000), "deeper than the limit"),
+    "huge header": (with_file("model.safetensors", (1 << 40).to_bytes(8, "little") + b"{}"), "past the limit"),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_ordinary(name, tmp_path):
+    clean = prepare(save(tmp_path / "clean")).path
+    assert contents(prepare(ORDINARY[name](tmp_path / "source")).path) == contents(clean)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_broken(name, tmp_path, private_cache):
+    make, message = BROKEN[name]
+    with pytest.raises(InputError, match=message) as caught:
+        prepare(make(tmp_path / "source"))
+    assert caught.value.remedy
+    assert not list(private_cache.iterdir())
+
+
+def test_too_many_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_TENSORS", 20)
+    with pytest.raises(InputError, match="21 tensors, past the limit"):
+        prepare(save(tmp_path))
+
+
+def test_transformers_5_rope_comes_out_in_the_old_spelling(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 128}
+    make = with_config(["rope_theta"], rope_parameters={**scaling, "rope_theta": 123.0}, eos_token_id=[2, 5])
+    config = json.loads((prepare(make(tmp_path)).path / "config.json").read_text())
+    assert (config["rope_theta"], config["rope_scaling"], config["eos_token_id"]) == (123.0, scaling, [2, 5])
+
+
+def test_companions_are_copied_as_plain_utf8(tmp_path):
+    source = save(tmp_path)
+    (source / "tokenizer_config.json").write_bytes('{"bos_token": "é"}'.encode("utf-16"))
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    (source / "modeling_custom.py").write_text("raise SystemExit")
+    files = contents(prepare(source).path)
+    assert files["tokenizer_config.json"] == '{"bos_token": "é"}'.encode()
+    assert files["chat_template.jinja"] == b"{{ messages }}"
+    assert "modeling_custom.py" not in files
+
+
+def test_a_named_tensor_can_be_ignored(tmp_path):
+    events = []
+    source = BROKEN["stray tensor"][0](tmp_path / "source")
+    folder = prepare(source, ignore_tensors=["v_head.*"], progress=events.append).path
+    assert contents(folder) == contents(prepare(save(tmp_path / "clean")).path)
+    assert any(event.kind == "warning" and "v_head.weight" in event.message for event in events)
+
+
+@pytest.mark.parametrize(("layout", "used"), [("tnx", "that head"), ("nxdi", "the embedding")])
+def test_a_tied_model_warns_only_of_a_head_that_differs(layout, used, tmp_path):
+    tensors = weights()
+    same = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    for name, stored, expected in (("different", tensors, 1), ("same", same, 0)):
+        events = []
+        prepare(save(tmp_path / name, tensors=stored, tie_word_embeddings=True), layout=layout, progress=events.append)
+        assert sum(event.kind == "warning" and used in event.message for event in events) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "keywords", "message"),
+    [
+        (1e5, {"dtype": "f16"}, "overflows"),
+        (1e5, {"dtype": "f16", "quantize": "s8"}, "overflows"),
+        (np.nan, {"quantize": "s8"}, "NaN"),
+        (-np.inf, {"quantize": "f8e4m3fn"}, "infinity"),
+        (np.nan, {"quantize": "s8", "layout": "nxdi"}, "NaN"),
+    ],
+)
+def test_a_value_that_cannot_be_stored_publishes_nothing(value, keywords, message, tmp_path):
+    tensors = weights()
+    tensors[Q][17, 5] = value
+    with pytest.raises(InputError, match=f"{Q}.*{message}"):
+        prepare(save(tmp_path / "source", tensors=tensors), out=tmp_path / "out", **keywords)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_names_cannot_drive_the_terminal_or_the_shell(tmp_path):
+    with pytest.raises(InputError) as caught:
+        prepare(save(tmp_path, tensors=weights() | {"\x1b[2J; rm x": np.ones(1, "f4")}))
+    assert "\x1b" not in str(caught.value)
+    assert r"--ignore-tensor '\x1b[2J; rm x'" in str(caught.value)

@@ -1,0 +1,251 @@
+"""Streaming from the hub and from S3, against loopback servers that misbehave."""
+
+import itertools
+import os
+import threading
+import traceback
+
+import pytest
+from huggingface_hub import constants
+
+from neuron_loader import InputError, NeuronLoaderError
+from neuron_loader.checkpoint import remote, s3
+from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
+from tests.support.geometry import TINY, TINY_AND_TIGHT, using
+from tests.support.hub import REPO, serving
+
+WEIGHTS = "model-00001-of-00002.safetensors"
+DATA_START = 2000  # past the header
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = save(tmp_path / "source", shards=2)
+    (folder / "tokenizer.json").write_text('{"model": {}}')
+    return folder
+
+
+@pytest.fixture
+def expected(source, tmp_path):
+    return contents(prepare(source, out=tmp_path / "expected").path)
+
+
+@pytest.fixture
+def hub(source, tmp_path, monkeypatch):
+    with serving(source) as hub, using(TINY):
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(remote, "FIRST_DELAY", 0.001)
+        monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+        yield hub
+
+
+def every(period, misbehave):
+    """A fault for each `period`th request for tensor data."""
+    count = itertools.count(1)
+    return lambda handler, name, first, last: (
+        first > DATA_START and next(count) % period == 0 and misbehave(handler, name, first, last)
+    )
+
+
+def ranged(handler, name, first, last):
+    data = (handler.server.hub.folder / name).read_bytes()
+    return {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
+
+
+def cut_short(handler, *span):
+    headers, body = ranged(handler, *span)
+    handler.close_connection = True
+    return handler.answer(206, headers, body[: len(body) // 2], length=len(body))
+
+
+def honestly_short(handler, *span):
+    headers, body = ranged(handler, *span)
+    return handler.answer(206, headers, body[: len(body) // 2])
+
+
+def other_range(handler, name, first, last):
+    return handler.answer(206, *ranged(handler, name, first - 2, last - 2))
+
+
+def hang_up(handler, *_):
+    handler.close_connection = True
+    return True
+
+
+def stall(handler, *_):
+    threading.Event().wait(0.6)
+    return hang_up(handler)
+
+
+def expire(handler, *_):
+    handler.server.hub.signature += 1
+    return handler.answer(403)
+
+
+def unavailable(handler, *_):
+    return handler.answer(503)
+
+
+@pytest.mark.parametrize("geometry", [None, TINY, TINY_AND_TIGHT], ids=["default", "tiny", "tight"])
+@pytest.mark.parametrize("keywords", [{}, {"quantize": "s8", "tp": 4}, {"layout": "nxdi", "tp": 3}])
+def test_each_byte_is_fetched_once_and_none_is_kept(keywords, geometry, hub, source, tmp_path, private_cache):
+    tensors = weights()
+    del tensors["lm_head.weight"]
+    save(source, tensors=tensors, shards=2, tie_word_embeddings=True)
+    with using(geometry):
+        folder = prepare(REPO, out=tmp_path / "out", **keywords).path
+    assert contents(folder) == contents(prepare(source, out=tmp_path / "local", **keywords).path)
+    assert sum(size for _, _, size in hub.sent) <= 1.01 * sum(file.stat().st_size for file in source.iterdir())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "out", "source"]
+    assert [path.name for path in private_cache.iterdir()] == ["headers"]
+
+
+@pytest.mark.parametrize("fault", [cut_short, honestly_short, other_range, hang_up, stall, expire, unavailable])
+def test_a_passing_fault_is_ridden_out(fault, hub, expected, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.4)
+    met = []
+    hub.fault = every(15, lambda *request: met.append(1) or fault(*request))
+    assert contents(prepare(REPO).path) == expected
+    assert met
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "7"}, {"RateLimit": '"resolvers";r=0;t=7'}])
+def test_retry_after_is_honoured(header, hub, expected, monkeypatch):
+    waits, back_off = [], remote._back_off
+
+    class Recorder:
+        def wait(self, seconds):
+            waits.append(seconds)
+
+    monkeypatch.setattr(remote, "_back_off", lambda *arguments: back_off(*arguments[:-1], Recorder()))
+    hub.fault = every(30, lambda handler, *_: handler.answer(429, header))
+    assert contents(prepare(REPO).path) == expected
+    assert set(waits) == {7}
+
+
+def test_a_lasting_fault_is_an_error_that_shows_no_secret_and_then_resumes(hub, expected, monkeypatch):
+    monkeypatch.setattr("neuron_loader.api.convert.JOURNAL_EVERY", 1000)
+    hub.fault = lambda handler, *_: len(hub.sent) > 60 and hang_up(handler)
+    with pytest.raises(NeuronLoaderError, match="could not be fetched") as caught:
+        prepare(REPO)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "secret" not in shown.replace("no_secret", "")
+    assert "hf_dummy" not in shown
+    before, hub.sent, hub.fault = set(hub.sent), [], lambda *_: False
+    assert contents(prepare(REPO).path) == expected
+    assert len(before & set(hub.sent)) < 20
+
+
+def test_a_server_that_ignores_range(hub, source):
+    hub.fault = lambda handler, name, *_: handler.answer(200, body=(source / name).read_bytes())
+    with pytest.raises(NeuronLoaderError, match=r"ignores Range.*\n.*--keep-download"):
+        prepare(REPO)
+
+
+def test_an_object_that_changes_mid_run(hub, source, tmp_path):
+    def replace_once(*_):
+        hub.fault = lambda *_: False
+        for file in save(tmp_path / "new", tensors=weights(salt="new"), shards=2).iterdir():
+            os.replace(file, source / file.name)
+
+    hub.fault = every(20, replace_once)
+    with pytest.raises(NeuronLoaderError, match="changed on its server"):
+        prepare(REPO, out=tmp_path / "out")
+    hub.commit = "2" * 40
+    assert contents(prepare(REPO, out=tmp_path / "out").path) == contents(prepare(source).path)
+
+
+def test_the_token_goes_to_the_hub_alone(hub, expected):
+    hub.token = "hf_dummy"
+    assert contents(prepare(REPO).path) == expected
+    assert hub.tokens_leaked == []
+    assert hub.resolved.count(WEIGHTS) == 1
+
+
+def test_gated_missing_and_offline_each_have_their_remedy(hub, monkeypatch):
+    hub.token = "another"
+    with pytest.raises(InputError, match=r"gated.*\nAccept its terms"):
+        prepare(REPO)
+    with pytest.raises(InputError, match=r"not found.*\nCheck the spelling"):
+        prepare("acme/absent")
+    with pytest.raises(InputError, match="no revision v9"):
+        prepare(REPO, revision="v9")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for model in (REPO, "acme/other"):
+        with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+            prepare(model)
+
+
+def test_a_hit_needs_no_download_and_no_network_and_a_new_commit_is_noticed(hub, monkeypatch):
+    first = prepare(REPO)
+    hub.sent.clear()
+    assert prepare(REPO).cached
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert prepare(REPO).cached
+    assert hub.sent == []
+    hub.commit = "2" * 40
+    assert prepare(REPO).path != first.path
+    assert prepare(REPO, revision=hub.commit).cached
+
+
+def test_a_kept_download_is_used_in_place(hub, expected, tmp_path, monkeypatch):
+    assert contents(prepare(REPO, keep_download=True).path) == expected
+    assert list((tmp_path / "hub-cache").rglob(WEIGHTS))
+    hub.sent.clear()
+    assert prepare(REPO).cached
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "another"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(prepare(REPO, revision=hub.commit).path) == expected
+    assert hub.sent == []
+
+
+def test_a_subfolder(hub, source):
+    inner = save(source / "variants/small", {**CONFIG, "num_hidden_layers": 1})
+    assert contents(prepare(f"{REPO}/variants/small").path) == contents(prepare(inner).path)
+
+
+def test_a_bin_file(hub, source, tmp_path):
+    pytest.importorskip("torch")
+    from tests.checkpoint.test_torch_file import save_bin, state_dict
+
+    save_bin(source / "old", state_dict(weights()), zipped=True)
+    assert contents(prepare(f"{REPO}/old").path) == contents(prepare(save(tmp_path / "clean")).path)
+
+
+def upload(folder, url):
+    bucket, prefix = s3.split_url(url)
+    client = s3.client()
+    for file in folder.iterdir():
+        client.upload_file(str(file), bucket, f"{prefix}/{file.name}")
+
+
+def test_s3(bucket, source, expected):
+    upload(source, f"{bucket}/models/tiny")
+    assert contents(prepare(f"{bucket}/models/tiny/").path) == expected
+    assert prepare(f"{bucket}/models/tiny").cached
+    upload(save(source, tensors=weights(salt="new"), shards=2), f"{bucket}/models/tiny")
+    assert contents(prepare(f"{bucket}/models/tiny").path) == contents(prepare(source).path) != expected
+
+
+def test_an_s3_object_that_changes_mid_run(bucket, source, tmp_path):
+    def replace(event):
+        if event.kind == "progress" and not event.done:
+            upload(save(tmp_path / "new", tensors=weights(salt="new"), shards=2), f"{bucket}/m")
+
+    upload(source, f"{bucket}/m")
+    with pytest.raises(NeuronLoaderError, match="was replaced or deleted"):
+        prepare(f"{bucket}/m", out=tmp_path / "out", progress=replace)
+    assert not list(tmp_path.glob("*out*"))
+
+
+def test_what_s3_lacks(bucket):
+    with pytest.raises(InputError, match="holds no objects"):
+        prepare(f"{bucket}/nothing")
+    with pytest.raises(InputError, match="NoSuchBucket"):
+        prepare("s3://no-such-bucket/model")

@@ -1,0 +1,98 @@
+"""The command line as a user runs it."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+import neuron_loader
+from neuron_loader.store.locks import exclusive
+from tests.support.checkpoints import save
+
+COMMAND = [sys.executable, "-m", "neuron_loader"]
+
+
+def run(*arguments):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save(tmp_path / "source")
+
+
+def test_the_path_is_all_of_stdout_and_a_pipe_gets_plain_lines(source, private_cache):
+    done = run(source, "--tp", "2", "--compile", "skip")
+    (path,) = done.stdout.splitlines()
+    assert path.startswith(str(private_cache))
+    assert "graphs are not compiled" in done.stderr
+    assert f"neuron-prep generate {path}" in done.stderr
+    assert "\x1b" not in done.stderr
+    again = json.loads(run("--json", "--compile", "skip", source).stdout)
+    assert (again["path"], again["cached"], again["compiled"]) == (path, True, False)
+    assert json.loads(run("verify", path, "--source", source, "--json").stdout)["ok"]
+    os.truncate(f"{path}/config.json", 1)
+    damaged = run("verify", path, "--json")
+    assert (damaged.returncode, json.loads(damaged.stdout)["faults"][0]["file"]) == (1, "config.json")
+
+
+def test_a_terminal_gets_a_bar(source):
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "140"}
+    with subprocess.Popen([*COMMAND, source, "--compile", "skip"], stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+    os.close(ours)
+    assert all(part in screen.decode() for part in ("━", "/s", "left", "of 256 MiB"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        (["--tp", "two"], 2, "--tp"),
+        (["--no-such-flag"], 2, "--no-such-flag"),
+        (["--neuron-config", '{"nope": 1}'], 2, "nope"),
+        (["--max-memory", "16MiB"], 3, "--max-memory"),
+        (["--out", "/proc/nowhere/out"], 2, "/proc/nowhere"),
+    ],
+)
+def test_an_error_is_a_few_lines_a_status_and_one_json_object(flags, status, named, source):
+    done = run(source, *flags, "--json")
+    error = json.loads(done.stdout)["error"]
+    assert (done.returncode, error["status"]) == (status, status)
+    assert named in error["message"]
+    assert named in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_debug_shows_the_traceback(tmp_path):
+    assert "Traceback" in run(tmp_path, "--debug").stderr
+
+
+def test_ctrl_c(source, tmp_path):
+    command = [*COMMAND, source, "--out", tmp_path / "out", "--compile", "skip"]
+    with exclusive(tmp_path / ".out.lock"), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        next(line for line in child.stderr if line.startswith("Waiting for another process"))
+        child.send_signal(signal.SIGINT)
+        assert child.stderr.read().startswith("error: Interrupted.")
+    assert child.returncode == 130
+
+
+def test_version():
+    assert run("--version").stdout == f"neuron-prep {neuron_loader.__version__}\n"
+
+
+@pytest.mark.parametrize("code", ["import neuron_loader", "from neuron_loader.cli.main import cli; cli(['--help'])"])
+def test_nothing_heavy_is_imported_until_needed(code):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "neuron_loader" in loaded
+    assert not {"torch", "huggingface_hub", "boto3", "numpy", "rich"} & set(loaded)
