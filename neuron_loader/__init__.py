@@ -18,7 +18,8 @@ from neuron_loader.events import Event
 
 if TYPE_CHECKING:
     from neuron_loader.api.compile import Compiled, compile
-    from neuron_loader.api.generate import generate
+    from neuron_loader.api.forecast import Forecast
+    from neuron_loader.api.generate import Generated, generate
     from neuron_loader.api.load import load
     from neuron_loader.api.plan import plan
     from neuron_loader.api.prepare import Prepared, prepare
@@ -30,6 +31,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Compiled",
     "Event",
+    "Forecast",
+    "Generated",
     "InputError",
     "MismatchError",
     "NeuronLoaderError",
@@ -51,7 +54,9 @@ __all__ = [
 _HOMES = {
     "compile": "compile",
     "Compiled": "compile",
+    "Forecast": "forecast",
     "generate": "generate",
+    "Generated": "generate",
     "iter_tensors": "tensors",
     "load": "load",
     "plan": "plan",

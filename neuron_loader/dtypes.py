@@ -2,36 +2,37 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(scalar)
-    for name, scalar in {
-        "BF16": ml_dtypes.bfloat16,
-        "F16": np.float16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "BOOL": np.bool_,
-        "I8": np.int8,
-        "I16": np.int16,
-        "I32": np.int32,
-        "I64": np.int64,
-        "U8": np.uint8,
-        "U16": np.uint16,
-        "U32": np.uint32,
-        "U64": np.uint64,
-    }.items()
-}
-
 FLOATS = ("BF16", "F16", "F32")
 """The types that weights are converted from and to."""
 
+TYPES = {
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "BOOL": ("bool", 1),
+    **{f"F{bits}": (f"float{bits}", bits // 8) for bits in (16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
+"""NumPy's name for each, and its size."""
+
+
+class _NumpyTypes(dict[str, np.dtype[Any]]):
+    """Filled on demand: importing ml_dtypes can take longer than the rest of a cache hit or a plan."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
+
+        return self.setdefault(name, np.dtype(TYPES[name][0]))
+
+
+NUMPY = _NumpyTypes()
+
 
 def itemsize(dtype: str) -> int:
-    return NUMPY[dtype].itemsize
+    return TYPES[dtype][1]

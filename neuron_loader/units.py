@@ -39,9 +39,9 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s"
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n") -> str:
     """`text` with control codes spelled out, since names in a checkpoint must not drive the terminal."""
-    return "".join(char if char == "\n" or char.isprintable() else repr(char)[1:-1] for char in text)
+    return "".join(char if char in keep or char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -14,9 +14,9 @@ from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import InputError, MismatchError
-from neuron_loader.events import Progress, note
+from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.packages import installed_version
-from neuron_loader.layouts import LAYOUTS, storage_of, vllm_presets
+from neuron_loader.layouts import LAYOUTS, objection, storage_of, vllm_presets
 from neuron_loader.settings import Options, Settings
 from neuron_loader.store.manifest import Folder
 
@@ -34,7 +34,7 @@ def resolve(checkpoint: Checkpoint, options: Options, progress: Progress | None 
     given, model = checked(options), checkpoint.architecture
     vllm = given.get("for_vllm", installed_version("vllm"))
     vllm = None if vllm == "none" else vllm
-    layout = given.get("layout") or _choose_layout(model.family, vllm, progress)
+    layout = given.get("layout") or _choose_layout(checkpoint, vllm, progress)
     if "for_vllm" not in given and vllm and not _served_by(vllm, layout, model.family):
         note(progress, f"vLLM {vllm} is installed, but does not serve {model.family} from the {layout} layout.")
         vllm = None
@@ -46,7 +46,10 @@ def resolve(checkpoint: Checkpoint, options: Options, progress: Progress | None 
         max_model_len=min(known.DEFAULT_MAX_MODEL_LEN, model.max_positions or known.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=known.DEFAULT_VLLM_MAX_NUM_SEQS if vllm else known.DEFAULT_MAX_NUM_SEQS,
     )
-    return _with_environment(_on_top(base, {**given, "for_vllm": vllm or "none"}, model))
+    settings = _with_environment(_on_top(base, {**given, "for_vllm": vllm or "none"}, model))
+    if settings.max_model_len > (model.max_positions or settings.max_model_len):
+        warn(progress, f"--max-model-len is past the model's {model.max_positions} positions, which vLLM refuses.")
+    return settings
 
 
 def settings_for(folder: Folder, options: Options, base: Settings | None = None) -> Settings:
@@ -178,11 +181,11 @@ def _with_environment(settings: Settings) -> Settings:
     return replace(settings, vocab_pad_divisor=int(divisor) if divisor else None)
 
 
-def _choose_layout(family: str, vllm: str | None, progress: Progress | None) -> str:
-    able = [name for name, layout in LAYOUTS.items() if family in layout.families]
+def _choose_layout(checkpoint: Checkpoint, vllm: str | None, progress: Progress | None) -> str:
+    able = [name for name in LAYOUTS if not objection(checkpoint, name)]
     installed = next((name for name, package in _DISTRIBUTIONS.items() if installed_version(package)), None)
     if len(able) == 1:
-        layout, reason = able[0], f"only it supports {family}"
+        layout, reason = able[0], f"only it supports this {checkpoint.architecture.family} model"
     elif vllm:
         layout, reason = vllm_presets.layout_for(vllm, installed), f"vLLM {vllm} uses it"
     else:

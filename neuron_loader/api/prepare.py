@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuron_loader.api.convert import convert
 from neuron_loader.api.options import checked, resolve
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.local import LocalFile
@@ -162,6 +161,9 @@ def _find_or_convert(
     if not force and (folder := _holding(final, key)):
         tidy(final)
         return folder, True
+
+    # A cache hit does without this import, and the budget has to count it.
+    from neuron_loader.api.convert import convert
 
     require_ours(final)
     geometry = fit(plan, budget, remote=checkpoint.download_bytes > 0)

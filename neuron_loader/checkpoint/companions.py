@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from neuron_loader.checkpoint.local import TEMPLATE_FOLDER, LocalFile
-from neuron_loader.checkpoint.text import refuse_impostor
+from neuron_loader.checkpoint.text import DOWNLOAD_AGAIN, refuse_impostor
 from neuron_loader.checkpoint.types import Place
+from neuron_loader.errors import InputError
 
 _PATTERNS = (
     "tokenizer.json",
@@ -34,6 +35,10 @@ def companion_names(names: Iterable[str]) -> list[str]:
 def checked(place: Place) -> Place:
     if isinstance(place, LocalFile) and place.name.endswith((".json", ".model")):
         refuse_impostor(place.read(0, 64), place.name)
+        if place.name.endswith(".json") and not place.read(max(0, place.size - 256), 256).rstrip(b"\0 \t\r\n").endswith(
+            b"}"
+        ):
+            raise InputError(f"{place.name} is truncated: it does not end as JSON does.", DOWNLOAD_AGAIN)
     return place
 
 

@@ -1,5 +1,6 @@
 """config.json in one spelling, and the few numbers in it that decide every tensor's shape."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,6 +50,8 @@ _SPELLINGS = {
 }
 _MLP_FIELD = {"gpt2": "n_inner", "bloom": "n_inner", "opt": "ffn_dim", "qwen3_moe": "moe_intermediate_size"}
 _EXPERTS_FIELD = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
+_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_KINDS = {float: "a positive number", int: "a whole number", bool: "true or false", str: "text"}
 _MEND = "Mend the file, or download it again."
 
 
@@ -99,6 +102,11 @@ class Architecture:
     max_positions: int | None
     """None where the model has no limit, as with ALiBi."""
     tied: bool
+
+    @property
+    def even_head_dim(self) -> float:
+        """What `head_dim` would be if the heads shared the hidden size."""
+        return self.hidden / self.heads if self.hidden % self.heads else self.hidden // self.heads
 
     @classmethod
     def of(cls, config: Mapping[str, Any], name: str = "config.json") -> "Architecture":
@@ -151,18 +159,21 @@ def _supported_family(config: Mapping[str, Any], name: str) -> str:
             f"Load it with the library's own from_pretrained, or choose another architecture. {supported}",
         )
     if not isinstance(family, str) or family not in FAMILIES:
-        cause = "model_type is missing" if family is None else f"the architecture {family!r} is not supported"
-        raise UnsupportedError(f"{name}: {cause}.", supported)
+        if family is None:
+            raise UnsupportedError(f"{name}: model_type is missing.", f"Add the model's own. {supported}")
+        raise UnsupportedError(f"{name}: the architecture {family!r} is not supported.", supported)
     return family
 
 
 def _require_types(config: Mapping[str, Any], defaults: Mapping[str, Any], name: str) -> None:
     """A quoted "false" or "1e-5" would be read as something else further on."""
-    for field, default in defaults.items():
-        value = config.get(field, default)
-        if type(default) is float:
-            sound = type(value) in (int, float) and 0 < value < math.inf
-        else:
-            sound = type(value) is type(default)
-        if not sound:
-            raise InputError(f"{name}: {field} is {value!r}, where a value such as {default!r} belongs.", _MEND)
+    expected = [(field, config.get(field, default), type(default)) for field, default in defaults.items()]
+    if (rope := config.get("rope_scaling") or {}).get("rope_type") == "llama3":
+        expected += [(f"rope_scaling.{field}", rope.get(field), float) for field in _LLAMA3_ROPE]
+    for field in ("sliding_window", "bos_token_id", "eos_token_id"):
+        values = config[field] if isinstance(config.get(field), list) else [config.get(field)]
+        expected += [(field, value, int) for value in values if value is not None]
+    for field, value, kind in expected:
+        if not (type(value) in (int, float) and 0 < value < math.inf if kind is float else type(value) is kind):
+            found = "missing" if value is None else json.dumps(value)
+            raise InputError(f"{name}: {field} is {found}, where {_KINDS[kind]} belongs.", _MEND)

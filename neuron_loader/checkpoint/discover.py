@@ -14,9 +14,9 @@ from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.torch_file import read_torch_file
 from neuron_loader.checkpoint.types import Checkpoint, Place, Repository, SourceTensor
 from neuron_loader.errors import InputError, UnsupportedError
-from neuron_loader.events import Progress
+from neuron_loader.events import Progress, warn
 
-# In transformers' order of preference, except that an index beats a stray single file.
+# In order of preference. transformers would take a single file before an index; `_read_index` says when that matters.
 _WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w. -]*)*/?")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
@@ -37,7 +37,7 @@ def open_checkpoint(
     config = repository.place("config.json")
     normalised = normalise(text.read_json(config), config.name)
     first = repository.place(weights)
-    tensors = _read_index(repository, first) if weights.endswith(".json") else _read(first)
+    tensors = _read_index(repository, first, progress) if weights.endswith(".json") else _read(first)
     places = {tensor.place for tensor in tensors.values()}
     for place in {config, first, *places}:
         place.remember()
@@ -62,6 +62,8 @@ def _locate(
         from neuron_loader.checkpoint.hub import HubFolder
 
         return HubFolder(name, revision or "main", keep_download, progress), None
+    if page := re.match(r"https?://(?:huggingface\.co|hf\.co)/([\w.-]+/[\w.-]+)", name):
+        raise InputError(f"{page[0]} is a web address.", f"Give the model's id, {page[1]}.")
     if not on_disk and not name.startswith("s3://"):
         raise InputError(
             f"{name or 'The empty name'} is not a folder on this machine.",
@@ -103,6 +105,15 @@ def _weights_file(repository: Repository, chosen: str | None) -> str:
     found = sorted(name for name in names if name.endswith((".safetensors", ".bin", ".gguf", ".pth")))
     if gguf := [name for name in found if name.endswith(".gguf")]:
         raise text.gguf_error(f"{where}/{gguf[0]}")
+    if inner := next((name.rpartition("/")[0] for name in sorted(names) if name.endswith("/config.json")), None):
+        raise InputError(
+            f"{where} has no model at its top.", f"Name a subfolder, such as {shlex.quote(f'{where}/{inner}')}."
+        )
+    if "params.json" in names or any(name.startswith("consolidated") for name in found):
+        raise UnsupportedError(
+            f"{where} has only Meta's or Mistral's own format, which orders attention weights differently.",
+            "Download the model's files for transformers: config.json and model*.safetensors.",
+        )
     if shards := [name for name in found if _SHARD.search(name)]:
         index = _WEIGHTS[0] if shards[0].endswith(".safetensors") else _WEIGHTS[2]
         raise InputError(f"{where} has shards such as {shards[0]}, but no {index}.", "Download that file too.")
@@ -119,13 +130,22 @@ def _read(place: Place) -> dict[str, SourceTensor]:
     return reader(place)
 
 
-def _read_index(repository: Repository, index: Place) -> dict[str, SourceTensor]:
+def _read_index(repository: Repository, index: Place, progress: Progress | None) -> dict[str, SourceTensor]:
     homes = text.read_json(index).get("weight_map")
     if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise InputError(f"{index.name} has no weight_map from tensor names to files.", text.DOWNLOAD_AGAIN)
     text.require_few_enough(len(homes), index.name)
     homes = {tensor: home.removeprefix("./") for tensor, home in homes.items()}
     files = sorted(set(homes.values()))
+    single = index.name.rpartition("/")[2].removesuffix(".index.json")
+    if single in repository.names and single not in files:
+        if repository.names.isdisjoint(files):  # save_pretrained leaves an old index when it saves one file over shards
+            return _read(repository.place(single))
+        warn(
+            progress,
+            f"{repository.name} has both shards and {single}. We follow the index, where transformers would load "
+            f"{single}: give that file's path to use it instead.",
+        )
     for file in files:
         if "/" in file or "\\" in file or file == "..":
             raise InputError(f"{index.name} names {file}, a path outside its folder.", "Shards belong beside it.")

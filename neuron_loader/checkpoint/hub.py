@@ -48,6 +48,8 @@ class HubFolder(Repository):
         listing = self._list()
         self.commit, self._sizes = listing["commit"], listing["sizes"]
         self.names = frozenset(name.removeprefix(self._folder) for name in self._sizes if name.startswith(self._folder))
+        if not self.names:
+            raise InputError(f"{self._repo} has no files under /{self._folder}.", "Check the subfolder's name.")
 
     def place(self, name: str) -> Place:
         path = self._folder + name
@@ -165,7 +167,7 @@ class _HubFile(RemoteFile):
 def _refusal(reply: web.Reply, repo: str, what: str) -> NeuronLoaderError:
     code = reply.headers.get("X-Error-Code")
     log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if code == "GatedRepo" or reply.status == 403:
+    if code == "GatedRepo" or (reply.status == 403 and not what.startswith("revision ")):
         return InputError(
             f"{repo} is gated, and we have no token that gives access to it.",
             f"Accept its terms at https://huggingface.co/{repo}, then {log_in}.",
@@ -174,9 +176,9 @@ def _refusal(reply: web.Reply, repo: str, what: str) -> NeuronLoaderError:
         return InputError(f"{repo} has no {what}.", "Give --revision a branch, tag or commit that it has.")
     if code == "EntryNotFound":
         return InputError(f"{what} is missing from {repo}.", "Check the model's page, or try another --revision.")
-    if reply.status in (401, 404):  # the hub does not tell a missing repository from a private one
+    if reply.status in (401, 403, 404):  # the hub does not tell a missing repository from a private one
         return InputError(
             f"{repo} was not found: it is not a folder here, and the hub has no such model or it is private.",
-            f"Check the spelling. For a private model, {log_in}.",
+            f"Check the spelling (`neuron-prep --help` lists the commands). For a private model, {log_in}.",
         )
     return NeuronLoaderError(f"The hub answered {reply.status} for {what} of {repo}.", "Check HF_ENDPOINT.")

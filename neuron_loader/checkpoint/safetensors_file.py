@@ -1,10 +1,11 @@
 """Validates a safetensors header. The `safetensors` package reads only whole local files, and names none in errors."""
 
+from itertools import pairwise
 from typing import Any
 
 from neuron_loader.checkpoint import text
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
-from neuron_loader.dtypes import NUMPY
+from neuron_loader.dtypes import TYPES
 from neuron_loader.errors import InputError, UnsupportedError
 
 MAX_DIMENSIONS = 8
@@ -26,12 +27,14 @@ def read_safetensors(place: Place) -> dict[str, SourceTensor]:
 
     tensors = [_tensor(name, entry, place, 8 + length) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    end, before = 8 + length, "the header"
+    for before, tensor in pairwise(tensors):
+        if tensor.offset < before.offset + before.nbytes:
+            raise _damaged(place, f"tensor {tensor.name} overlaps {before.name}")
+    end = 8 + length
     for tensor in tensors:
-        if tensor.offset != end:
-            fault = "overlaps" if tensor.offset < end else "leaves a gap after"
-            raise _damaged(place, f"tensor {tensor.name} {fault} {before}")
-        end, before = end + tensor.nbytes, tensor.name
+        if tensor.offset > end:
+            raise _damaged(place, f"no tensor owns the bytes before {tensor.name}")
+        end += tensor.nbytes
     if end > place.size:
         raise _cut_off(place, end)
     if end < place.size:
@@ -54,7 +57,7 @@ def _tensor(name: str, entry: Any, place: Place, data_start: int) -> SourceTenso
     if not (isinstance(dtype, str) and are_counts(shape) and are_counts(offsets) and len(offsets) == 2):
         raise _damaged(place, f"tensor {name} lacks a sound dtype, shape or data_offsets")
     begin, end = offsets
-    if dtype not in NUMPY:
+    if dtype not in TYPES:
         raise UnsupportedError(
             f"{place.name}: tensor {name} has the unknown dtype {dtype}.", "Use a bf16, f16 or f32 checkpoint."
         )

@@ -44,7 +44,10 @@ def _read_zip(place: Place) -> tuple[Records, Locate]:
             raise ValueError(f"it lacks its member {name}")
         member = members[name]
         if member.compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"its member {name} is compressed, which torch.save never does")
+            raise InputError(
+                f"{place.name} was compressed after torch wrote it, so its tensors cannot be read in place.",
+                "Use the original file, or load it and save it again with `save_pretrained`.",
+            )
         if size not in (None, member.file_size) or member.header_offset < 0:
             raise ValueError(f"its member {name} has the wrong size or place")
         magic, name_size, extra_size = struct.unpack("<4s22xHH", place.read(member.header_offset, 30))

@@ -48,15 +48,12 @@ def check_keywords(given: Mapping[str, Any], rules: Mapping[str, Rule], library:
             raise InputError(f"{name} is {json.dumps(value)}.", f"Give {_KINDS[rule]}.")
 
 
-def refuse_ignored(config: Mapping[str, Any], assumed: Mapping[str, tuple[object, ...]], library: str) -> None:
-    """Refuse a model whose config asks for something that the library would silently compute another way."""
+def ignored_field(config: Mapping[str, Any], assumed: Mapping[str, tuple[object, ...]]) -> str | None:
+    """What a config asks for that a library which assumes these values would silently compute another way."""
     for field, values in assumed.items():
         value = config.get(field)
         if field == "rope_scaling" and value:
             value = value["rope_type"]
         if value is not None and value not in values:
-            raise UnsupportedError(
-                f"config.json has {field} = {json.dumps(value)}, but {library} would silently run this "
-                f"{config['model_type']} model as if it were {json.dumps(values[0])}, and give wrong results.",
-                "Try the other --layout, or a model without that setting.",
-            )
+            return f"{field} = {json.dumps(value)}, not {' or '.join(map(json.dumps, values))}"
+    return None

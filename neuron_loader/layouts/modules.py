@@ -11,6 +11,7 @@ from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.layouts.families import BUFFERS, FAMILIES
 from neuron_loader.layouts.heads import Heads, Order
 from neuron_loader.layouts.matrix import Matrix, Scheme, Split, cut_rows, fuse
+from neuron_loader.units import printable
 
 HEAD = "lm_head.weight"
 _SAME_MODEL = "Check that config.json and the weights come from the same model, and that all of it was downloaded."
@@ -122,9 +123,12 @@ class Reader:
     def tensor(self, name: str, *shape: int) -> SourceTensor:
         tensor = self._find(name)
         if tensor is None:
+            module = name.rpartition(".")[0]
+            others = [other for other in self._checkpoint.tensors if module in other and other not in self._taken]
             raise InputError(
                 f"{self._checkpoint.name} lacks tensor {self.family.prefix}{name}, which its config.json calls for "
-                f"({self.model.layers} layers of {self.model.family}).",
+                f"(model_type {self.model.family}, layer count {self.model.layers})"
+                + (f"; it has {_some(others)} instead." if others else "."),
                 _SAME_MODEL,
             )
         if tensor.dtype not in FLOATS:
@@ -147,10 +151,11 @@ class Reader:
         lost = sorted(name for name in left if not _matches(name, ignored))
         if not lost:
             return [f"Left out, as asked: {_some(left)}."] if left else []
-        remedy = f"If the model does not need it, add --ignore-tensor {shlex.quote(lost[0])}; a * matches many."
+        pattern = shlex.quote("".join(char if char.isprintable() else "?" for char in lost[0]))
+        remedy = f"If the model does not need it, add --ignore-tensor {pattern}; a * matches many."
         cause = f"which a {self.model.family} model has no place for"
         if any(self.family.layer.format(self.model.layers) in name for name in lost):
-            cause, remedy = f"but its config.json has only {self.model.layers} layers", f"{_SAME_MODEL} {remedy}"
+            cause, remedy = f"but the layer count in its config.json is {self.model.layers}", _SAME_MODEL
         raise InputError(f"{self._checkpoint.name} holds {_some(lost)}, {cause}.", remedy)
 
     def _qkv(self, at: str, bias: bool) -> list[Module]:
@@ -199,4 +204,5 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return f"tensor {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return printable(f"{'tensors' if names[1:] else 'tensor'} {', '.join(names[:3])}{more}", keep="")

@@ -99,6 +99,7 @@ ORDINARY = {
     "shards": lambda folder: save(folder, shards=3),
     "consolidated beside shards": with_file("consolidated.safetensors", b"not even read", shards=2),
     "stale file beside shards": with_file("model.safetensors", encode(weights(salt="old")), shards=2),
+    "stale index beside one file": with_file(INDEX, json.dumps({"weight_map": {Q: SHARD}}).encode()),
     "links": snapshot_of_links,
     "spaces and accents": lambda folder: save(folder / "mon modèle (v2)"),
     "read-only": read_only,
@@ -110,6 +111,11 @@ ORDINARY = {
 BROKEN = {
     "LFS pointer": (with_file("model.safetensors", LFS_POINTER), "model.safetensors is a Git LFS pointer"),
     "LFS tokenizer": (with_file("tokenizer.json", LFS_POINTER), "tokenizer.json is a Git LFS pointer"),
+    "cut-off tokenizer": (with_file("tokenizer.json", b'{"model": {"vocab'), "tokenizer.json is truncated"),
+    "half a RoPE": (with_config(rope_scaling={"rope_type": "llama3", "factor": 8}), "low_freq_factor is missing"),
+    "end token as text": (with_config(eos_token_id="</s>"), "eos_token_id"),
+    "compiled names": (with_tensors(lambda t: {f"_orig_mod.{n}": t[n] for n in t}), "it has tensor _orig_mod"),
+    "Mistral's format": (only({"consolidated.safetensors": b"", "params.json": b"{}"}), "own format"),
     "cut off": (with_file(SHARD, lambda raw: raw[:-1], shards=2), f"{SHARD} is truncated"),
     "cut in the header": (with_file("model.safetensors", lambda raw: raw[:100]), "truncated"),
     "empty": (with_file("model.safetensors", b""), "empty"),
@@ -126,7 +132,7 @@ BROKEN = {
     "negative shape": (with_header(lambda header: header[Q].update(shape=[-32, -32])), Q),
     "shape against config": (with_config(intermediate_size=64), r"gate_proj.weight has the shape \[48, 32\]"),
     "too few layers": (with_config(num_hidden_layers=3), "lacks tensor model.layers.2"),
-    "too many layers": (with_config(num_hidden_layers=1), "model.layers.1.*only 1 layers"),
+    "too many layers": (with_config(num_hidden_layers=1), "model.layers.1.*layer count in its config.json is 1"),
     "absurd layers": (with_config(num_hidden_layers=2**30), "lacks tensor model.layers.2"),
     "quoted number": (with_config(hidden_size="32"), "hidden_size"),
     "quoted flag": (with_config(tie_word_embeddings="false"), "tie_word_embeddings"),
@@ -163,6 +169,11 @@ def test_broken(name, tmp_path, private_cache):
     assert not list(private_cache.iterdir())
 
 
+def test_a_single_file_that_loses_to_the_index_is_mentioned(tmp_path, caplog):
+    prepare(ORDINARY["stale file beside shards"](tmp_path))
+    assert "both shards and model.safetensors" in caplog.text
+
+
 def test_too_many_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "MAX_TENSORS", 20)
     with pytest.raises(InputError, match="21 tensors, past the limit"):
@@ -170,7 +181,13 @@ def test_too_many_tensors(tmp_path, monkeypatch):
 
 
 def test_transformers_5_rope_comes_out_in_the_old_spelling(tmp_path):
-    scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 128}
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 128,
+    }
     make = with_config(["rope_theta"], rope_parameters={**scaling, "rope_theta": 123.0}, eos_token_id=[2, 5])
     config = json.loads((prepare(make(tmp_path)).path / "config.json").read_text())
     assert (config["rope_theta"], config["rope_scaling"], config["eos_token_id"]) == (123.0, scaling, [2, 5])
@@ -225,6 +242,6 @@ def test_a_value_that_cannot_be_stored_publishes_nothing(value, keywords, messag
 
 def test_names_cannot_drive_the_terminal_or_the_shell(tmp_path):
     with pytest.raises(InputError) as caught:
-        prepare(save(tmp_path, tensors=weights() | {"\x1b[2J; rm x": np.ones(1, "f4")}))
-    assert "\x1b" not in str(caught.value)
-    assert r"--ignore-tensor '\x1b[2J; rm x'" in str(caught.value)
+        prepare(save(tmp_path, tensors=weights() | {"\x1b[2J; rm x\nerror": np.ones(1, "f4")}))
+    assert caught.value.message.isprintable()
+    assert "--ignore-tensor '?[2J; rm x?error'" in str(caught.value)

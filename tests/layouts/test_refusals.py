@@ -13,7 +13,8 @@ LLAMA, MISTRAL, MIXTRAL = "tnx/llama-gqa-tp2", "tnx/mistral-tp2", "tnx/mixtral-t
 GPT2, BLOOM, OPT = "tnx/gpt2-unprefixed-tp2", "tnx/bloom-6h-tp4-pad", "tnx/opt-tp2"
 QWEN2, QWEN3_MOE = "nxdi/qwen2-tp2-tied", "nxdi/qwen3-moe-tp4"
 YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0}}
-LLAMA3 = {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}
+FACTORS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_scaling": {"rope_type": "llama3", **FACTORS}}
 
 
 def options(**keywords):
@@ -21,7 +22,7 @@ def options(**keywords):
 
 
 UNSUPPORTED = [
-    (LLAMA, {"head_dim": 16}, {}, "head_dim"),
+    (LLAMA, {"head_dim": 16}, {}, "head_dim = 16, not 4.*\nUse --layout nxdi"),
     (LLAMA, {"attention_bias": True}, {}, "attention_bias"),
     (LLAMA, {"mlp_bias": True}, {}, "mlp_bias"),
     (LLAMA, {"hidden_act": "gelu"}, {}, "hidden_act"),
@@ -49,7 +50,12 @@ UNSUPPORTED = [
         {"max_num_seqs": 2, **options(group_query_attention="shard-over-batch")},
         "wrong KV head",
     ),
-    ("tnx/llama-qkv-tiling-tp2", {}, {"tp": 16, **options(fuse_qkv=True, qkv_tiling=True)}, "qkv_tiling"),
+    (
+        "tnx/llama-qkv-tiling-tp2",
+        {"num_attention_heads": 8},
+        {"tp": 8, **options(fuse_qkv=True, qkv_tiling=True)},
+        "qkv_tiling",
+    ),
     ("tnx/llama-qkv-tiling-tp2", {}, options(qkv_tiling=True), "needs fuse_qkv"),
     (
         "tnx/llama-weight-tiling-tp2",

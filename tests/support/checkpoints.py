@@ -6,7 +6,7 @@ import numpy as np
 
 import neuron_loader
 from benchmarks.make_checkpoint import tensor_shapes
-from neuron_loader.dtypes import NUMPY
+from neuron_loader.dtypes import NUMPY, TYPES
 from tests.conformance.checkpoint import values
 
 CONFIG = {
@@ -23,7 +23,7 @@ CONFIG = {
     "rope_theta": 500000.0,
     "torch_dtype": "bfloat16",
 }
-_NAMES = {dtype: name for name, dtype in NUMPY.items()}
+_NAMES = {NUMPY[name]: name for name in TYPES}
 
 
 def weights(config=CONFIG, dtype="BF16", salt=""):

@@ -7,7 +7,7 @@ from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.layouts import heads as arrange
 from neuron_loader.layouts.heads import Heads
-from neuron_loader.layouts.keywords import Only, Rule, check_keywords, refuse_ignored
+from neuron_loader.layouts.keywords import Only, Rule, check_keywords
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
 LIBRARY = "NxD Inference"
@@ -61,7 +61,6 @@ KEYWORDS: dict[str, Rule] = {
 def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
-    refuse_ignored(config, _assumed(model), LIBRARY)
     for cause, remedy in _refusals(config, model, settings):
         raise UnsupportedError(f"{cause}.", f"{remedy}.")
 
@@ -91,14 +90,15 @@ def heads(model: Architecture, settings: Settings) -> Heads:
     return arrange.one_kv_head_each(model, settings.tp)
 
 
-def _assumed(model: Architecture) -> dict[str, tuple[object, ...]]:
-    assumed: dict[str, tuple[object, ...]] = {"partial_rotary_factor": (1,), "use_sliding_window": (False,)}
-    assumed["rope_scaling"] = ("default", "llama3") if model.family == "llama" else ("default",)
+def assumed(model: Architecture) -> dict[str, tuple[object, ...]]:
+    """The values of config fields that the library's graphs take for granted."""
+    values: dict[str, tuple[object, ...]] = {"partial_rotary_factor": (1,), "use_sliding_window": (False,)}
+    values["rope_scaling"] = ("default", "llama3") if model.family == "llama" else ("default",)
     if model.family in ("qwen2", "mistral", "mixtral"):
-        assumed["head_dim"] = (model.hidden / model.heads,)
+        values["head_dim"] = (model.even_head_dim,)
     if model.family == "qwen3_moe":
-        assumed |= {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
-    return assumed
+        values |= {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+    return values
 
 
 def _refusals(config: Mapping[str, Any], model: Architecture, settings: Settings) -> Iterator[tuple[str, str]]:

@@ -53,6 +53,8 @@ def plan(checkpoint: Checkpoint, settings: Settings, storage: Mapping[str, Any])
                 "Use a part of NxD Inference's own names, such as lm_head or layers.0.mlp.",
             )
     config = {**checkpoint.config, "torch_dtype": TORCH_DTYPES[settings.dtype]}
+    if model.family == "qwen3_moe":  # whose class has no default for it
+        config["head_dim"] = model.head_dim
     return Plan(tuple(outputs), config, tuple(reader.require_all_taken(settings.ignore_tensors)))
 
 

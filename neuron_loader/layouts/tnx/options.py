@@ -8,13 +8,14 @@ from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.layouts import heads as arrange
 from neuron_loader.layouts.heads import Heads
-from neuron_loader.layouts.keywords import Only, Rule, check_keywords, refuse_ignored
+from neuron_loader.layouts.keywords import Only, Rule, check_keywords
 from neuron_loader.layouts.plan import TILE
 from neuron_loader.settings import DTYPES, QUANTIZATIONS, TORCH_DTYPES, Settings
 from neuron_loader.units import round_up
 
 LIBRARY = "transformers-neuronx"
-FAMILIES = ("llama", "mistral", "mixtral", "gpt2", "opt", "bloom")
+_ROTARY, _PLAIN = ("llama", "mistral", "mixtral"), ("gpt2", "opt", "bloom")
+FAMILIES = _ROTARY + _PLAIN
 
 _SWITCHES = ("on_device_embedding", "fuse_qkv", "qkv_tiling", "weight_tiling", "fuse_mlp")
 _LLAMA_ONLY = ("fuse_mlp", "attn_output_transposed", "mlp_out_weight_transpose", "sequence_parallel_norm")
@@ -80,8 +81,6 @@ _ASSUMED: dict[str, Mapping[str, tuple[object, ...]]] = {
 def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
-    widths = {"head_dim": (model.hidden / model.heads,), "word_embed_proj_dim": (model.hidden,)}
-    refuse_ignored(config, {**_ASSUMED[model.family], **widths}, LIBRARY)
     for cause, remedy in _refusals(model, settings):
         raise UnsupportedError(f"{cause}.", f"{remedy}.")
 
@@ -100,6 +99,11 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     if given.get("on_device_generation") is not None and settings.vllm is None:
         facts["on_device_generation"] = _sampling(given["on_device_generation"], settings.max_num_seqs)
     return facts
+
+
+def assumed(model: Architecture) -> dict[str, tuple[object, ...]]:
+    """The values of config fields that the library's graphs take for granted."""
+    return {**_ASSUMED[model.family], "head_dim": (model.even_head_dim,), "word_embed_proj_dim": (model.hidden,)}
 
 
 def heads(model: Architecture, settings: Settings) -> Heads:
@@ -135,10 +139,14 @@ def doubts(model: Architecture, settings: Settings) -> Iterator[str]:
     on = settings.neuron_config.get
     if on("fuse_mlp") and not on("mlp_out_weight_transpose"):
         yield f"fuse_mlp without mlp_out_weight_transpose runs on {LIBRARY} 0.12, but not on 0.13."
-    share = len(heads(model, settings).key_value) * model.head_dim // settings.tp
-    splits_a_head = on("group_query_attention") == "all-gather-heads" and share % model.head_dim
-    if splits_a_head and (model.head_dim % share or on("fuse_qkv")):
-        yield f"all-gather-heads cuts KV heads at --tp {settings.tp} in a way that {LIBRARY} cannot build a graph for."
+    tp, fails = settings.tp, f"The weights are right, but {LIBRARY} will fail to build its graphs"
+    share = len(heads(model, settings).key_value) * model.head_dim // tp
+    if share % model.head_dim and (on("fuse_qkv") or (model.head_dim % share and not _by_batch(model, settings))):
+        yield f"{fails}: this group_query_attention cuts KV heads at --tp {tp}. Leave it out."
+    if on("fuse_qkv") and model.heads == model.kv_heads and model.heads % tp and model.family in _ROTARY:
+        yield f"{fails}: fuse_qkv needs --tp to divide {model.heads} ungrouped heads. Set it to false."
+    if model.family == "opt" and on("attention_layout") == "BSH" and not on("weight_tiling"):
+        yield f"{fails}: OPT cannot take attention_layout BSH. Leave it out."
 
 
 def _by_batch(model: Architecture, settings: Settings) -> bool:
@@ -186,7 +194,7 @@ def _refusals(model: Architecture, settings: Settings) -> Iterator[tuple[str, st
                 f"fuse_mlp with weight_tiling needs mlp_out_weight_transpose and whole tiles of {TILE} on each rank",
                 "Turn one of them off",
             )
-        if family in ("gpt2", "opt", "bloom"):
+        if family in _PLAIN:
             if round_up(model.mlp // tp, TILE) * tp < model.mlp:
                 yield f"weight_tiling cannot pad a {family} MLP of {model.mlp} for {tp} ranks", "Change --tp"
             for name in _PERMUTATIONS:

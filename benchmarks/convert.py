@@ -1,0 +1,240 @@
+"""Conversion beside its peers: prints the tables of docs/performance.md and draws its plot.
+
+    python -m benchmarks.convert WORK_DIR [--rounds 3] [--only WAY ...] [--plot docs/memory.png]
+
+WORK_DIR needs 60 GB, and keeps the checkpoints and results.json. Each round runs every way once, in order, and a
+ratio is the median of the rounds' own ratios. A peer whose library cannot be imported is left out, with a line to
+say so.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+from unittest import mock
+
+import neuron_loader
+from benchmarks.make_checkpoint import SHAPES, make_checkpoint
+from benchmarks.measure import cached_bytes, evict, measure
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.store.manifest import hash_range, is_prepared, read_manifest
+from neuron_loader.units import GiB, KiB, MiB, format_size
+from tests.support.hub import REPO, serving
+
+CHECKPOINTS = {
+    "32 layers": SHAPES["llama-3-8b"],
+    "8 layers": {**SHAPES["llama-3-8b"], "num_hidden_layers": 8},
+    "2 layers": {**SHAPES["llama-3-8b"], "num_hidden_layers": 2},
+    "1 Mixtral layer": {**SHAPES["mixtral-8x7b"], "num_hidden_layers": 1},
+}
+LATENCY = 0.03
+SOURCE, OUT = "{source}", "{out}"
+
+
+class Way(NamedTuple):
+    command: list
+    checkpoint: str = "32 layers"
+    needs: str | None = None
+    same_as: str | None = None
+    """The way of ours whose tensors this one must reproduce."""
+    in_ram: bool = False
+
+
+def ours(*flags, model=SOURCE):
+    fixed = ["--layout", "tnx", "--for-vllm", "none", "--compile", "skip", "--out", OUT]
+    return [sys.executable, "-m", "neuron_loader", model, *fixed, *flags]
+
+
+def peer(name, *flags):
+    return [sys.executable, "-m", f"benchmarks.peers.{name}", SOURCE, OUT, *flags]
+
+
+COPY = ["cp", "-rL", SOURCE, OUT]
+FROM_PRETRAINED = (
+    "import sys, transformers as t; t.LlamaForCausalLM.from_pretrained(sys.argv[1], low_cpu_mem_usage=True)"
+)
+WAYS = {
+    "ours": Way(ours()),
+    "cp": Way(COPY),
+    "ours, 128 MiB": Way(ours("--max-memory", "128MiB"), same_as="ours"),
+    "ours, 96 MiB": Way(ours("--max-memory", "96MiB"), same_as="ours"),
+    "ours, tp 32": Way(ours("--tp", "32")),
+    "ours, 2 layers": Way(ours(), "2 layers"),
+    "torch script": Way(peer("torch_script"), needs="torch", same_as="ours"),
+    "torch script with Run:ai": Way(peer("torch_script", "--runai"), needs="runai_model_streamer", same_as="ours"),
+    "ours, streamed": Way(ours(model=REPO), same_as="ours"),
+    "download, then ours": Way(ours("--keep-download", model=REPO)),
+    "ours, s8": Way(ours("--quantize", "s8")),
+    "torch script, s8": Way(peer("torch_script", "--s8"), needs="torch", same_as="ours, s8"),
+    "ours, embedding on device": Way(ours("--neuron-config", '{"on_device_embedding": true}'), "8 layers"),
+    "TNx's own save": Way(peer("tnx_save"), "8 layers", "transformers_neuronx", "ours, embedding on device"),
+    "from_pretrained": Way([sys.executable, "-c", FROM_PRETRAINED, SOURCE], "8 layers", "transformers"),
+    "ours, nxdi": Way(ours("--layout", "nxdi"), "8 layers"),
+    "NxDI's own sharder": Way(peer("nxdi_sharder"), "8 layers", "neuronx_distributed_inference", "ours, nxdi"),
+    "ours, RAM to RAM": Way(ours(), "8 layers", in_ram=True),
+    "cp, RAM to RAM": Way(COPY, "8 layers", in_ram=True),
+    "torch script, RAM to RAM": Way(peer("torch_script"), "8 layers", "torch", in_ram=True),
+    "ours, Mixtral, 128 MiB": Way(ours("--max-memory", "128MiB"), "1 Mixtral layer"),
+}
+RATIOS = [
+    ("ours", "cp", "seconds"),
+    ("torch script", "ours", "seconds"),
+    ("torch script with Run:ai", "ours", "seconds"),
+    ("TNx's own save", "ours, embedding on device", "seconds"),
+    ("ours, 128 MiB", "ours", "seconds a byte"),
+    ("ours, 96 MiB", "ours", "seconds a byte"),
+    ("ours, tp 32", "ours", "seconds a byte"),
+    ("ours, 2 layers", "ours", "seconds a byte"),
+    ("download, then ours", "ours, streamed", "seconds"),
+    ("torch script, s8", "ours, s8", "seconds"),
+    ("NxDI's own sharder", "ours, nxdi", "seconds"),
+    ("ours, RAM to RAM", "cp, RAM to RAM", "seconds"),
+]
+
+
+def checkpoint_of(way, work):
+    folder = work / way.checkpoint.replace(" ", "-")
+    return folder if (folder / "config.json").exists() else make_checkpoint(folder, CHECKPOINTS[way.checkpoint])
+
+
+def run(way, work, checksums):
+    """`checksums` is what the way must reproduce, or None. Returns its figures, and its own checksums if it is ours."""
+    source = checkpoint_of(way, work)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if way.in_ram else work) as name, serving(source, LATENCY) as hub:
+        scratch, out = Path(name), Path(name, "out")
+        if way.in_ram:
+            source = shutil.copytree(source, scratch / "source")
+        evict(source)
+        command = [{SOURCE: source, OUT: out}.get(word, word) for word in way.command]
+        places = {"HF_ENDPOINT": hub.url, "HF_HOME": f"{name}/hub", "NEURON_LOADER_CACHE": f"{name}/cache"}
+        figures = measure(command, scratch, {**places, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"})
+        files = {str(path.relative_to(out)): path for path in out.rglob("*.safetensors")}
+        figures["bytes"] = sum(path.stat().st_size for path in files.values())
+        figures["fetched"] = sum(size for *_, size in hub.sent) / sum(file.stat().st_size for file in source.iterdir())
+        figures["seconds a byte"] = figures["seconds"] / max(1, figures["bytes"])
+        own = None
+        if is_prepared(out):
+            own = {name: record.tensors for name, record in read_manifest(out).files.items() if record.tensors}
+        if checksums and checksums != (own or {name: _tensor_checksums(path) for name, path in files.items()}):
+            raise RuntimeError(f"{way.command} did not write the tensors of {way.same_as!r}")
+        return figures, own
+
+
+def _tensor_checksums(path):
+    tensors = read_safetensors(LocalFile(path))
+    return {key: hash_range(path, tensor.offset, tensor.nbytes).hexdigest() for key, tensor in tensors.items()}
+
+
+def watch_writes(work, **keywords):
+    """The share of bytes written in long runs, and the most of the output that was ever in the page cache."""
+    sizes, peak, pwrite, ended = [], 0, os.pwrite, threading.Event()
+
+    def counting(fd, data, offset):
+        sizes.append(len(data))
+        return pwrite(fd, data, offset)
+
+    def watch():
+        nonlocal peak
+        while not ended.wait(0.5):
+            peak = max(peak, cached_bytes(Path(scratch)))
+
+    with tempfile.TemporaryDirectory(dir=work) as scratch, mock.patch("os.pwrite", counting):
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            source = checkpoint_of(WAYS["ours"], work)
+            neuron_loader.prepare(
+                source, out=f"{scratch}/out", layout="tnx", for_vllm="none", compile="skip", **keywords
+            )
+        finally:
+            ended.set()
+            watcher.join()
+    return sum(size for size in sizes if size >= 256 * KiB) / sum(sizes), peak
+
+
+def print_tables(results):
+    print("| way | checkpoint | seconds (range) | CPU seconds | peak RSS, MiB | peak dirty, MiB |\n" + "|---" * 6 + "|")
+    for name, runs in results.items():
+        seconds = [each["seconds"] for each in runs]
+        rss, dirty = (max(each[key] for each in runs) / MiB for key in ("peak_rss", "peak_dirty"))
+        print(
+            f"| {name} | {WAYS[name].checkpoint} | {median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f}) "
+            f"| {median(each['cpu'] for each in runs):.1f} | {rss:.0f} | {dirty:.0f} |"
+        )
+    print("\n| ratio | of | median (range) |\n|---|---|---|")
+    for first, second, key in RATIOS:
+        if first in results and second in results:
+            ratios = [a[key] / b[key] for a, b in zip(results[first], results[second], strict=True)]
+            print(f"| {first} / {second} | {key} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+    if streamed := results.get("ours, streamed"):
+        print(f"\nStreaming fetched {max(each['fetched'] for each in streamed):.5f} times the checkpoint.")
+
+
+def draw(results, path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8.5, 4), layout="constrained")
+    for name in ("from_pretrained", "TNx's own save", "NxDI's own sharder", "torch script with Run:ai", "torch script"):
+        _line(axes, results, name, linewidth=1.2)
+    _line(axes, results, "ours", linewidth=3, color="black")
+    axes.axhline(15.3, color="red", linestyle="--", linewidth=1)
+    axes.text(0.99, 15.5, "an inf2.xlarge's 15.3 GiB", color="red", ha="right", transform=axes.get_yaxis_transform())
+    axes.set(
+        xlabel="seconds", ylabel="resident memory, GiB", title="Host memory on Llama-3-8B's shapes (32 layers in all)"
+    )
+    axes.set_xlim(0)
+    axes.set_ylim(0, max(17, axes.get_ylim()[1]))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=120)
+
+
+def _line(axes, results, name, **style):
+    if runs := sorted(results.get(name, ()), key=lambda each: each["seconds"]):
+        middle = runs[len(runs) // 2]
+        times, sizes = zip((0, 0), *middle["timeline"], strict=True)
+        label = f"{name.replace('ours', 'neuron-prep')}, {WAYS[name].checkpoint}: {format_size(middle['peak_rss'])}"
+        axes.plot(times, [size / GiB for size in sizes], label=label, **style)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--rounds", type=int, default=3, help="0 prints the last run's results again")
+    parser.add_argument("--only", nargs="+", choices=WAYS, metavar="WAY")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    work, ways = arguments.work.absolute(), {name: WAYS[name] for name in arguments.only or WAYS}
+    work.mkdir(parents=True, exist_ok=True)
+    for name, way in list(ways.items()):
+        if way.needs and not find_spec(way.needs):
+            print(f"Left out {name}: {way.needs} cannot be imported.")
+            del ways[name]
+
+    results, checksums = {}, {}
+    for index in range(arguments.rounds):
+        for name, way in ways.items():
+            figures, checksums[name] = run(way, work, None if index else checksums.get(way.same_as))
+            results.setdefault(name, []).append(figures)
+            print(f"round {index + 1}, {name}: {figures['seconds']:.1f} s, CPU {figures['cpu']:.1f} s", file=sys.stderr)
+        (work / "results.json").write_text(json.dumps(results))
+    results = json.loads((work / "results.json").read_text())
+    print_tables(results)
+    if arguments.plot:
+        draw(results, arguments.plot)
+    if arguments.rounds and not arguments.only:
+        for keywords in ({"tp": 2}, {"tp": 32}):
+            share, cached = watch_writes(work, **keywords)
+            print(f"{keywords}: {share:.2%} of bytes in long runs; at most {format_size(cached)} of output cached.")
+
+
+if __name__ == "__main__":
+    main()
