@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from neuron_loader.host.memory import available_memory
 from neuron_loader.units import GiB, format_size
 from tests.doubles import tnx
 from tests.vllm.server import KILLED_ARGUMENTS, QUIET, only_loopback
@@ -52,6 +53,8 @@ def watch(name: str, command: list[str], variables: dict[str, str], scratch: Pat
             peak, peak_anonymous = max(peak, resident), max(peak_anonymous, anonymous)
             if anonymous > USABLE_MEMORY:
                 outcome = "killed"
+            elif available_memory() < GiB:
+                outcome = "stopped early, because this machine ran short of memory"
             elif READY in log.read_text():
                 outcome = "serving"
             elif server.poll() is not None:

@@ -42,7 +42,8 @@ def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Prog
     if is_switched_off():
         raise InputError(f"{OFF_SWITCH} is set, so vLLM would load the model its own way.", "Unset it.")
 
-    version = ours.get("for_vllm", installed)
+    if (version := ours.get("for_vllm", installed)) == "none":
+        raise InputError("--for-vllm none makes no sense when serving with vLLM.", "Leave it out.")
     launch = Launch(presets.release_of(version), typed, dict(os.environ))
     shared = _agree(ours, launch.given)
     if "model" not in shared:
@@ -176,7 +177,7 @@ def _settle_prefix_caching(launch: Launch, progress: Progress) -> None:
         launch.add(*(("--block-size", "32") if wanted else ("--no-enable-prefix-caching",)))
         return
     if launch.release < presets.FUSED_QKV:
-        launch.changes.append("(and a block size of --max-model-len, which has no flag)")
+        note(progress, "The block size will be --max-model-len, which this vLLM has no flag for.")
     if wanted:
         launch.drop("--enable-prefix-caching")
         warn(progress, "Leaving out --enable-prefix-caching: here it saves nothing, and equal prompts would collide.")

@@ -33,6 +33,7 @@ def _watch_imports() -> None:
         "vllm.model_executor.model_loader.neuronx_distributed": _take_over_in_tree_nxdi,
         "vllm_neuron.worker.neuronx_distributed_model_loader": _take_over_vllm_neuron,
         "vllm.executor.neuron_executor": _match_block_size_to_length,
+        "vllm.worker.neuronx_distributed_model_runner": _let_text_prompts_through,
         "vllm.config": _allow_padded_heads,
         "vllm.model_executor.model_loader": _add_load_format,
     }
@@ -73,6 +74,13 @@ def _match_block_size_to_length(module: ModuleType) -> None:
         start(executor)
 
     module.NeuronExecutor._init_executor = start_with_one_block_each
+
+
+def _let_text_prompts_through(module: ModuleType) -> None:
+    """0.10.1 takes an empty set of images for a full one, so its NxD Inference runner dies on the first prompt."""
+    runner = module.NeuronxDistributedModelRunner
+    if process := vars(runner).get("process_multi_modal_data_neuron"):
+        runner.process_multi_modal_data_neuron = lambda self, images: process(self, images) if list(images) else images
 
 
 def _allow_padded_heads(module: ModuleType) -> None:

@@ -2,9 +2,12 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
+
+from huggingface_hub import constants as hub
 
 from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
@@ -68,13 +71,14 @@ def _load(model: str, commit: str | None, translate: Translator, arguments: Mapp
             settings = sizing.settings
             check_fit(sizing.architecture, sizing, settings, find_instance(instance), progress)
         else:
+            source, revision = _as_the_user_named_it(model, commit)
             prepared = prepare(
-                model,
-                revision=None if os.path.exists(model) else commit,
+                source,
+                revision=revision,
                 max_memory=max_memory,
                 instance=instance,
-                compile="skip",
                 progress=progress,
+                **compiling,
                 **options,
             )
             folder, settings = open_folder(prepared.path), prepared.settings
@@ -85,6 +89,14 @@ def _load(model: str, commit: str | None, translate: Translator, arguments: Mapp
 
     note(progress, f"Loading {folder.path}")
     return load.load_folder(folder, settings, progress=progress, **compiling)
+
+
+def _as_the_user_named_it(model: str, commit: str | None) -> tuple[str, str | None]:
+    """Offline, newer vLLMs swap a hub id for its snapshot's path, which as a local folder would be another source."""
+    in_hub_cache = re.escape(hub.HF_HUB_CACHE) + r"/models--([^/]+)/snapshots/([0-9a-f]{40})"
+    if hub.HF_HUB_OFFLINE and (snapshot := re.fullmatch(in_hub_cache, model)):
+        return snapshot[1].replace("--", "/"), snapshot[2]
+    return model, None if os.path.exists(model) else commit
 
 
 def _with_extras(asked: Options, extras: Mapping[str, Any]) -> Options:

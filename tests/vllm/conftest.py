@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import cases
 from tests.vllm.model import MODEL
 from tests.vllm.server import Vllm, complete, only_loopback
 
@@ -66,3 +67,22 @@ def check_answers(environments):
         assert answers == expected
 
     return check
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return str(cases.source_of("tnx/llama-vllm-0.6-tp2", tmp_path / "checkpoint"))
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes these packages seem installed, and no others."""
+
+    def make(**versions):
+        def installed_version(dist):
+            return versions.get(dist.replace("-", "_"))
+
+        for module in ("api.options", "vllm.launcher", "vllm.takeover"):
+            monkeypatch.setattr(f"neuron_loader.{module}.installed_version", installed_version)
+
+    return make

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ QUIET = {
     "GLOO_SOCKET_IFNAME": "lo",
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -102,7 +104,10 @@ class Process(subprocess.Popen):
 def complete(model, prompts, tokens):
     """The greedy continuation of each prompt."""
     body = {"model": str(model), "prompt": prompts, "max_tokens": tokens, "temperature": 0}
-    choices = json.loads(_fetch("/v1/completions", json.dumps(body).encode()))["choices"]
+    try:
+        choices = json.loads(_fetch("/v1/completions", json.dumps(body).encode()))["choices"]
+    except urllib.error.HTTPError as error:
+        raise AssertionError(error.read().decode()) from error
     return [choice["text"] for choice in sorted(choices, key=lambda choice: choice["index"])]
 
 

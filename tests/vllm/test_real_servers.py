@@ -1,7 +1,6 @@
 """Real vLLM over HTTP, with doubles for the Neuron libraries. None of the doubles can do a stock load."""
 
 import json
-import os
 import re
 import signal
 
@@ -14,6 +13,7 @@ from tests.doubles.vllm import SITE, platform_paths
 from tests.vllm.model import MODEL
 from tests.vllm.server import KILLED_ARGUMENTS
 
+COMPILER = {"PATH": tnx.environment()["PATH"]}
 SHAPES = ["--max-num-seqs", "4", "--max-model-len", "2048", "--swap-space", "0"]
 
 
@@ -65,38 +65,45 @@ def test_a_folder_that_disagrees_stops_the_server(real_vllm):
     assert re.search(r"MismatchError: .*tp.*3.*2", server.log)
 
 
-def test_in_tree_nxdi_with_us_and_then_without(real_vllm, check_answers):
-    vllm = real_vllm("0.10.1.1", nxdi.SITE, tnx.SITE, PATH=f"{tnx.BIN}{os.pathsep}{os.environ['PATH']}")
-    check_nxdi_with_and_without_plugin(vllm, check_answers, "3")  # without us it refuses to split 9 heads in two
+@pytest.fixture
+def nxdi_vllm(real_vllm, source_of, tmp_path):
+    """Makes a release that drives the NxD Inference double, whose compiler must not run once the model is prepared."""
+
+    def make(version, tp):
+        paths = [nxdi.SITE, tnx.SITE]
+        if version == "0.11.0":
+            paths += [source_of("vllm_neuron"), *platform_paths("vllm_neuron", tmp_path)]
+        vllm = real_vllm(version, *paths, **COMPILER)
+        prepared = vllm.prepare(MODEL, "--tp", tp, "--compile", "require")
+        vllm.variables["NEURON_DOUBLE_COMPILER"] = "fail"
+        return vllm, prepared
+
+    return make
 
 
-def test_vllm_neuron_with_us_and_then_without(real_vllm, check_answers, source_of, tmp_path):
-    paths = [source_of("vllm_neuron"), nxdi.SITE, tnx.SITE, *platform_paths("vllm_neuron", tmp_path)]
-    vllm = real_vllm("0.11.0", *paths, PATH=f"{tnx.BIN}{os.pathsep}{os.environ['PATH']}")
-    check_nxdi_with_and_without_plugin(vllm, check_answers, "2", "--no-enable-prefix-caching")
-
-
-def check_nxdi_with_and_without_plugin(vllm, check_answers, tp, *stock_flags):
-    prepared = vllm.prepare(MODEL, "--tp", tp, "--compile", "require")
-    graphs = prepared["graphs"]["path"]
-    calls = vllm.scratch / "compiler-calls"
-
-    with vllm.serve("neuron-prep", "serve", MODEL, "--tp", tp, NEURON_DOUBLE_CALLS=str(calls)) as server:
+@pytest.mark.parametrize("version", ["0.10.1.1", "0.11.0"])
+def test_nxdi_finds_what_was_prepared(version, nxdi_vllm, check_answers):
+    vllm, prepared = nxdi_vllm(version, tp="2")
+    with vllm.serve("neuron-prep", "serve", MODEL, "--cached-only") as server:
         check_answers()
     assert f"Loading {prepared['path']}" in server.log
-    assert os.listdir(os.path.dirname(graphs)) == [os.path.basename(graphs)]
+    assert "Converting" not in server.log
 
-    stock = {"NEURON_LOADER_DISABLE": "1", "NEURON_COMPILED_ARTIFACTS": graphs, "NEURON_DOUBLE_CALLS": str(calls)}
-    with vllm.serve("vllm", "serve", prepared["path"], "-tp", tp, *SHAPES, *stock_flags, **stock) as server:
+
+# Without the plugin, 0.10.1 fails on every prompt, and in-tree releases refuse to split 9 heads in two.
+@pytest.mark.parametrize("version", ["0.10.0", "0.11.0"])
+def test_stock_vllm_serves_an_nxdi_folder(version, nxdi_vllm, check_answers):
+    vllm, prepared = nxdi_vllm(version, tp="3")
+    stock = {"NEURON_LOADER_DISABLE": "1", "NEURON_COMPILED_ARTIFACTS": prepared["graphs"]["path"]}
+    flags = ["-tp", "3", *SHAPES, "--no-enable-prefix-caching"]
+    with vllm.serve("vllm", "serve", prepared["path"], *flags, **stock) as server:
         check_answers(prepared["path"])
     assert "neuron-loader:" not in server.log
-    assert not calls.exists()
 
 
-@pytest.mark.parametrize("version", ["0.6.6.post1", "0.10.1.1"])
+@pytest.mark.parametrize("version", ["0.4.2", "0.10.1.1"])
 def test_the_whole_chain_through_real_tnx(version, real_vllm, check_answers, source_of):
-    paths = source_of("transformers_neuronx"), tnx.SITE
-    vllm = real_vllm(version, *paths, PATH=f"{tnx.BIN}{os.pathsep}{os.environ['PATH']}")
+    vllm = real_vllm(version, source_of("transformers_neuronx"), tnx.SITE, **COMPILER)
     if vllm.run("python", "-c", "import jax").returncode:
         pytest.skip(f"jax, which executes the graphs, is not installed beside vLLM {version}")
     shapes = ["--tp", "2", "--dtype", "f32", "--max-model-len", "64", "--max-num-seqs", "2"]

@@ -1,0 +1,189 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import neuron_loader
+from benchmarks.make_checkpoint import SHAPES, make_checkpoint
+from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError
+from neuron_loader.checkpoint import s3
+from neuron_loader.vllm import arguments
+from neuron_loader.vllm.launcher import plan_launch
+from tests.support import cases
+from tests.vllm.fakes import write_packages
+
+TNX = {"transformers_neuronx": "0.13"}
+NXDI = {"neuronx_distributed_inference": "0.8"}
+
+
+@pytest.fixture
+def model(checkpoint):
+    return with_config(checkpoint, max_position_embeddings=8192)
+
+
+def with_config(checkpoint, **changes):
+    config = Path(checkpoint, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return checkpoint
+
+
+def launch(*typed, **options):
+    return plan_launch(typed, options, lambda event: None)
+
+
+def vllm_sees(planned):
+    return arguments.read(planned.command[4:])
+
+
+@pytest.mark.parametrize(
+    ("version", "packages", "added"),
+    [
+        ("0.4.2", TNX, ["--device neuron", "--swap-space 0"]),
+        ("0.5.0.post1", TNX, ["--device neuron", "--swap-space 0", "--distributed-executor-backend mp"]),
+        ("0.6.2+neuron215", TNX, ["--device neuron", "--swap-space 0", "VLLM_RPC_TIMEOUT=100000"]),
+        ("0.6.6.post1", TNX, ["--device neuron", "--swap-space 0"]),
+        ("0.10.1.1", NXDI, ["--swap-space 0"]),
+        ("0.11.0", NXDI | {"vllm_neuron": "0.2"}, ["--swap-space 0", "--no-enable-prefix-caching"]),
+    ],
+)
+def test_each_era_gets_what_it_needs(install, model, version, packages, added):
+    install(vllm=version, **packages)
+    shapes = ["--tensor-parallel-size 2", "--dtype bfloat16", "--max-model-len 2048", "--max-num-seqs 4"]
+    assert launch(model=model).changes == shapes + added
+
+
+def test_what_the_user_gave_is_passed_on_untouched(install, model, monkeypatch):
+    install(vllm="0.6.2", **TNX)
+    monkeypatch.setenv("VLLM_RPC_TIMEOUT", "5")
+    typed = ["-tp", "1", "--max_model_len=1K", "--max-num-seq", "2", "--swap-space", "1", "--dtype", "half"]
+    typed += ["--device=neuron", "--served-model-name", "a", "b", "--model-loader-extra-config", "{}"]
+    planned = launch("--model", model, *typed)
+    assert planned.command[4:] == [f"--model={model}", *typed]
+    assert (planned.changes, planned.environ["VLLM_RPC_TIMEOUT"]) == ([], "5")
+
+
+def test_values_in_a_config_file_count_as_given(install, model, tmp_path):
+    install(vllm="0.6.6", **TNX)
+    (tmp_path / "vllm.yaml").write_text("max-num-seqs: 9\ntensor_parallel_size: 1\nenforce-eager: true\n")
+    planned = launch("--config", str(tmp_path / "vllm.yaml"), model=model)
+    assert not {"--max-num-seqs", "--tensor-parallel-size"} & set(planned.command)
+
+
+def test_prefix_caching_is_dropped_in_tree_and_given_a_block_size_in_vllm_neuron(install, model):
+    install(vllm="0.5.0", **TNX)
+    assert "--enable-prefix-caching" not in launch("--enable-prefix-caching", model=model).command
+    install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
+    seen = vllm_sees(launch("--enable-prefix-caching", model=model))
+    assert (seen["enable_prefix_caching"], seen["block_size"]) == (True, "32")
+
+
+def test_llama_3_8b_on_an_inf2_xlarge(install, tmp_path):
+    install(vllm="0.4.2", **TNX)
+    make_checkpoint(tmp_path / "llama", SHAPES["llama-3-8b"], sparse=True)
+    given = {"model": str(tmp_path / "llama"), "instance": "inf2.xlarge"}
+
+    # A core has 16 GiB, less a 3 GiB margin and 7 GiB of weights, at 64 KiB a token.
+    with pytest.raises(ResourceError, match="largest that fit: --max-num-seqs 12 --max-model-len 8192"):
+        launch("--max-num-seqs=256", "--max-model-len=8192", **given)
+    assert vllm_sees(launch("--max-num-seqs=256", **given))["max_model_len"] == 384
+    assert vllm_sees(launch("--max-model-len=32K", **given))["max_num_seqs"] == 3
+
+
+def test_a_prepared_folder_supplies_its_sizes_and_its_name(install, model):
+    install(vllm="0.6.6", **TNX)
+    stored = {"tp": 1, "dtype": "f16", "max_num_seqs": 3, "max_model_len": 64}
+    folder = str(neuron_loader.prepare(model, compile="skip", **stored).path)
+    seen = vllm_sees(launch(model=folder))
+    names = "tensor_parallel_size", "dtype", "max_num_seqs", "max_model_len", "served_model_name"
+    assert [seen[name] for name in names] == [1, "float16", 3, 64, model]
+    with pytest.raises(MismatchError, match="tp = 1, but tp = 2"):
+        launch("-tp", "2", model=folder)
+
+
+def test_our_options_reach_vllm_and_the_plugin(install, tmp_path):
+    install(vllm="0.6.6", **TNX)
+    model = str(cases.source_of("tnx/llama-vllm-0.6-s8-tp2", tmp_path / "source"))
+    planned = launch(model=model, quantize="f8e4m3fn", neuron_config='{"on_device_generation": null}', max_memory="1G")
+    assert vllm_sees(planned)["quantization"] == "neuron_quant"
+    assert planned.environ["NEURON_QUANT_DTYPE"] == "f8e4m3fn"
+    assert planned.environ["NEURON_ON_DEVICE_SAMPLING_DISABLED"] == "1"
+    assert json.loads(planned.environ["NEURON_LOADER_OPTIONS"])["max_memory"] == "1G"
+
+
+def test_a_model_that_we_cannot_convert_is_still_launched(install, model):
+    install(vllm="0.10.1.1", **NXDI)
+    events = []
+    planned = plan_launch([], {"model": with_config(model, model_type="dbrx")}, events.append)
+    assert planned.model == model
+    assert "own loader" in events[0].message
+
+
+def test_without_a_neuron_back_end_the_load_format_is_used(install):
+    install(vllm="0.35.0")
+    assert launch("--port", "1", model="org/model", tp=2).command[4:] == [
+        *("serve", "org/model", "--port", "1", "--tensor-parallel-size", "2", "--load-format", "neuron_loader")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("packages", "typed", "options", "error", "message"),
+    [
+        ({}, [], {}, ToolchainError, "vLLM is not installed"),
+        ({"vllm": "0.6.6"}, [], {}, ToolchainError, "needs transformers-neuronx"),
+        ({"vllm": "0.1.dev2830", **TNX}, [], {}, InputError, "--for-vllm"),
+        ({"vllm": "0.6.6", **TNX}, ["-tp", "4"], {"tp": 2}, InputError, "--tensor-parallel-size is 4"),
+        ({"vllm": "0.6.6", **TNX}, ["--model=other"], {}, InputError, "--model is other"),
+        ({"vllm": "0.6.6", **TNX}, ["--max-model-len", "long"], {}, InputError, "--max-model-len"),
+        ({"vllm": "0.6.6", **TNX}, [], {"for_vllm": "none"}, InputError, "for-vllm"),
+        ({"vllm": "0.9.0", **TNX, **NXDI}, [], {"layout": "tnx"}, InputError, "will use nxdi"),
+        ({"vllm": "0.35.0"}, [], {"quantize": "s8"}, InputError, "quantize would do nothing"),
+    ],
+)
+def test_refusals(install, model, packages, typed, options, error, message):
+    install(**packages)
+    with pytest.raises(error, match=message):
+        launch(*typed, model=model, **options)
+
+
+@pytest.fixture
+def start(model, tmp_path):
+    """Runs the real command, with a script for vLLM's server."""
+
+    def run(script):
+        write_packages(tmp_path, {"vllm": "__version__ = '0.4.2'", "vllm.entrypoints.openai": ""})
+        write_packages(tmp_path, {"transformers_neuronx": "__version__ = '0.13'"})
+        (tmp_path / "vllm/entrypoints/openai/api_server.py").write_text(script)
+        command = [sys.executable, "-m", "neuron_loader", "serve", model, "--", "--port=1"]
+        variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+        return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    return run
+
+
+def test_the_exit_status_is_the_server_s(start, model):
+    server = start("import sys; print(*sys.argv[1:3]); sys.exit(7)")
+    stdout, stderr = server.communicate()
+    assert (server.returncode, stdout) == (7, f"--model={model} --port=1\n")
+    assert "--device neuron" in stderr
+
+
+def test_signals_reach_the_server(start):
+    with start(
+        "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); time.sleep(60)"
+    ) as server:
+        server.stdout.readline()
+        server.send_signal(signal.SIGTERM)
+    assert server.returncode == 9
+
+
+def test_a_model_in_s3_is_prepared_first_and_keeps_its_name(install, model, bucket):
+    install(vllm="0.6.6", **TNX)
+    for file in Path(model).iterdir():
+        s3.client().upload_file(str(file), bucket.removeprefix("s3://"), f"model/{file.name}")
+    seen = vllm_sees(launch(model=f"{bucket}/model"))
+    assert seen["served_model_name"] == f"{bucket}/model"
+    neuron_loader.verify(seen["model"], model)
