@@ -39,7 +39,7 @@ _ERROR_LINES = (
     r"(?i)\b(?:error|fatal)\b",
     r"\S",
 )
-_OUT_OF_MEMORY = re.compile(r"\[F137\]|\bMemoryError\b|std::bad_alloc")
+_OUT_OF_MEMORY = re.compile(r"\[F137\]|\bMemoryError\b|std::bad_alloc|Signals\.SIGKILL")
 _BROKEN_INSTALL = re.compile(r"^(?:ModuleNotFound|Import)Error\b|cannot open shared object file")
 
 
@@ -191,12 +191,13 @@ def _error_line(log: Path) -> str:
         file.seek(max(0, log.stat().st_size - 256 * KiB))
         lines = file.read().decode(errors="replace").splitlines()
     found = (line for pattern in _ERROR_LINES for line in reversed(lines) if re.search(pattern, line))
-    return next(found, "(no output)").strip()[:400]
+    return next(found, "(no output)").strip()
 
 
 def _failure(job: Job, status: int, peak: int, log: Path) -> NeuronLoaderError:
     line = _error_line(log)
-    details = f":\n  {line}\nIts log is {log}."
+    shown = line if len(line) <= 400 else f"{line[:250]} ... {line[-150:]}"
+    details = f":\n  {shown}\nIts log is {log}."
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _OUT_OF_MEMORY.search(line):
         message = f"{job.title} was killed at {format_size(peak)}, most likely for lack of memory{details}"
         return ResourceError(message, _MEMORY_REMEDY)

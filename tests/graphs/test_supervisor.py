@@ -28,6 +28,7 @@ if os.fork() == 0:
     time.sleep(600)
 os.wait()
 """
+GRANDCHILD_IS_KILLED = "import subprocess; subprocess.check_call(['sh', '-c', 'kill -9 $$', 'long' * 200])"
 HANGS = DAEMON + "time.sleep(600)"
 
 
@@ -84,6 +85,7 @@ def test_failure_quotes_the_error_line_and_keeps_both_logs(job):
     [
         (python("import os; os.kill(os.getpid(), 9)"), ResourceError, "killed at .* lack of memory"),
         (python("print('[F137] forcibly killed'); exit(70)"), ResourceError, "F137"),
+        (python(GRANDCHILD_IS_KILLED), ResourceError, "Signals.SIGKILL"),
         (python("import no_such_module"), ToolchainError, "No module named 'no_such_module'"),
         (["./no-such-compiler"], ToolchainError, "cannot start"),
     ],

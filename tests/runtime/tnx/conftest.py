@@ -13,14 +13,18 @@ from neuron_loader.host.packages import installed_version, release
 from tests.doubles import tnx as double
 
 
+def require(*modules):
+    for module in modules:
+        if not importlib.util.find_spec(module.partition(".")[0]):
+            pytest.skip(f"the CPU double needs {module}")
+
+
 @pytest.fixture(scope="session")
 def tnx_release():
     version = installed_version("transformers-neuronx")
     if version is None:
         pytest.skip("transformers-neuronx cannot be imported; it is on AWS's index, not PyPI")
-    for module in ("torch", "transformers", "google.protobuf", "jax"):
-        if not importlib.util.find_spec(module.partition(".")[0]):
-            pytest.skip(f"the CPU double needs {module}")
+    require("torch", "transformers", "google.protobuf")
     return release(version)[:2]
 
 
@@ -47,6 +51,8 @@ def on_double(worker):
     """Calls a function in the worker, with this test's environment."""
 
     def call(function, *arguments, device="keep"):
+        if device == "run":
+            require("jax")
         return worker.submit(call_with, {**os.environ, **double.environment(device)}, function, arguments).result()
 
     return call

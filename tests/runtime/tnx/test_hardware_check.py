@@ -18,7 +18,7 @@ SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
 @pytest.fixture
 def check(on_double, tmp_path):
     """Runs the script on a tiny model. Returns its status, each stage's outcome, and the report."""
-    source = on_double(write_source, tmp_path / "source")
+    source = on_double(write_source, tmp_path / "source", device="run")
     words = ["?", "The", "capital", "of", "France", "is", *map(str, range(314))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
