@@ -76,7 +76,7 @@ def parallel_executor_run(executor, tensors, return_ranks):
     parallel_run_neuron(executor.model, executor.inputs, executor.outputs)
     ranks = slice(None if return_ranks < 0 else return_ranks)
     returned = executor.returned if return_ranks else []
-    return [torch.cat(parallel_from_neuron(tensor)[ranks]) for tensor in returned]
+    return [parallel_from_neuron(tensor)[ranks] for tensor in returned]
 
 
 class ParallelModel:

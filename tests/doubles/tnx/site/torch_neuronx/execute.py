@@ -42,6 +42,7 @@ CUSTOM_CALLS = {
     "AwsNeuronSoftmax": lambda axis, tensor: jax.nn.softmax(tensor, int(axis)),
     "AwsNeuronArgMax": lambda axis, tensor: jnp.argmax(tensor, int(axis)),
     "AwsNeuronTopK": lambda k, tensor: jax.lax.top_k(tensor, int(k)),
+    "AwsNeuronGelu": lambda _, tensor: jax.nn.gelu(tensor, approximate=False),
     "AwsNeuronGeluApprxTanh": lambda _, tensor: jax.nn.gelu(tensor),
     "AwsNeuronCustomNativeKernel": native_kernel,
 }
