@@ -13,7 +13,13 @@ from neuron_loader.host.fit import check_fit
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import install_command, installed_version
 from neuron_loader.layouts import vllm_presets as presets
-from neuron_loader.settings import DEFAULT_MAX_MEMORY, DEFAULT_VLLM_MAX_NUM_SEQS, Options, Settings
+from neuron_loader.settings import (
+    DEFAULT_MAX_MEMORY,
+    DEFAULT_MAX_MODEL_LEN,
+    DEFAULT_VLLM_MAX_NUM_SEQS,
+    Options,
+    Settings,
+)
 from neuron_loader.store.manifest import is_prepared, read_manifest
 from neuron_loader.vllm import arguments, extras, load_format
 from neuron_loader.vllm.launch import Launch
@@ -114,7 +120,7 @@ def _plan_for_neuron(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
         if not stock_can_read or extras.model_options(ours).keys() - {"for_vllm"}:
             raise
         warn(progress, f"{error.message} vLLM's own loader will get it, and its memory is not bounded.")
-        shared.setdefault("max_num_seqs", DEFAULT_VLLM_MAX_NUM_SEQS)
+        shared = {"max_num_seqs": DEFAULT_VLLM_MAX_NUM_SEQS, "max_model_len": DEFAULT_MAX_MODEL_LEN} | shared
     else:
         shared |= {name: getattr(settings, name) for name in ("tp", "dtype", "max_model_len", "max_num_seqs")}
         _ask_for_stored_choices(launch, settings, ours)
