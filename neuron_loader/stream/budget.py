@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.memory import available_memory, current_rss, peak_rss
 from neuron_loader.layouts.plan import Plan
-from neuron_loader.units import KiB, MiB, format_size, parse_size, round_up
+from neuron_loader.units import HUGE_PAGE, KiB, MiB, format_size, parse_size, round_up
+
+READERS = 2
 
 _WINDOW = 2 * MiB
 _BAND_LEAST, _BAND_GOOD, _BAND_MOST = 2 * MiB, 8 * MiB, 32 * MiB
@@ -56,9 +58,9 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))
     pieces = sum(len(output.ranks) for output in plan.outputs)
 
-    used, worker = budget.used(), _WORKER + window
+    used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
     fixed = used + _BOOKKEEPING + pieces * _PIECE + plan.nbytes // _BYTES_A_BYTE
-    fixed += _CONNECTIONS * _CONNECTION if remote else 0
+    fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
     least = max(fixed + worker + least_band, 0 if budget.exempt else peak_rss())
     suggestion = f"{round_up(least + _JITTER, MiB) // MiB}MiB"
     if budget.limit < least:

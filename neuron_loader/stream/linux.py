@@ -2,18 +2,22 @@
 
 import ctypes
 import errno
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from neuron_loader.units import KiB
+import numpy as np
+
+from neuron_loader.units import HUGE_PAGE
 
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
-_READ_AHEAD_STEP = 128 * KiB  # the kernel cuts a longer request down to the disk's own limit, which may be this
+_POPULATE_READ = 22
 
-_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
-_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 @contextmanager
@@ -32,20 +36,29 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 def allocate(path: Path, size: int) -> None:
     """Give a file its final size and its disk blocks. `os.posix_fallocate` would write to each where it cannot."""
     with opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-        if size and _fallocate(fd, 0, 0, size) and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        if size and _libc.fallocate(fd, 0, 0, size) and (number := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(number, os.strerror(number))
         os.ftruncate(fd, size)
 
 
 def punch_hole(path: Path, offset: int, size: int) -> None:
     with opened(path, os.O_WRONLY) as fd:
-        _fallocate(fd, _PUNCH_HOLE | _KEEP_SIZE, offset, size)
+        _libc.fallocate(fd, _PUNCH_HOLE | _KEEP_SIZE, offset, size)
 
 
 def read_ahead(path: Path, offset: int, size: int) -> None:
-    with suppress(OSError), opened(path, os.O_RDONLY) as fd:
-        for start in range(offset, offset + size, _READ_AHEAD_STEP):
-            os.posix_fadvise(fd, start, _READ_AHEAD_STEP, os.POSIX_FADV_WILLNEED)
+    """Bring bytes into the page cache, in huge pages where the file system has them: those map ten times faster."""
+    with suppress(OSError, ValueError), opened(path, os.O_RDONLY) as fd, opened(Path(os.devnull), os.O_WRONLY) as null:
+        for start in range(offset - offset % HUGE_PAGE, offset + size, HUGE_PAGE):
+            with suppress(OSError, ValueError), mmap.mmap(fd, HUGE_PAGE, prot=mmap.PROT_READ, offset=start) as page:
+                page.madvise(mmap.MADV_HUGEPAGE)
+                populate(np.frombuffer(page, np.uint8).ctypes.data, 1)
+        os.sendfile(null, fd, offset, size)  # reads whatever that did not, and copies nothing
+
+
+def populate(address: int, size: int) -> None:
+    """Map pages in one call rather than a fault each. `mmap.madvise` would hold the GIL while the disk is read."""
+    _libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _POPULATE_READ)
 
 
 def drop_cached(fd: int) -> None:

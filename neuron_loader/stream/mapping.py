@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import numpy as np
 
 from neuron_loader.checkpoint.types import SourceChangedError, SourceTensor
 from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.stream.linux import populate
+from neuron_loader.units import HUGE_PAGE, round_up
 
 _MAP_FIXED = 0x10
 _SIGACTION_BYTES = 256  # more than any C library's `struct sigaction`
@@ -29,16 +32,19 @@ _earlier_action = ctypes.create_string_buffer(_SIGACTION_BYTES)
 @contextmanager
 def window(tensor: SourceTensor, path: Path, offset: int) -> Iterator[Array]:
     """`tensor`, whose first element is at `offset` in `path`."""
-    skew, dtype = offset % mmap.ALLOCATIONGRANULARITY, NUMPY[tensor.dtype]
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    skew, dtype = offset % HUGE_PAGE, NUMPY[tensor.dtype]
     try:
         with path.open("rb", buffering=0) as file:
-            memory = mmap.mmap(file.fileno(), skew + tensor.extent, flags, mmap.PROT_READ, offset=offset - skew)
+            # Whole huge pages, as far as the file has them, since only a whole one can be mapped in one step.
+            in_file = os.fstat(file.fileno()).st_size - (offset - skew)
+            length = max(skew + tensor.extent, min(round_up(skew + tensor.extent, HUGE_PAGE), in_file))
+            memory = mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ, offset=offset - skew)
     except (FileNotFoundError, ValueError) as error:
         raise SourceChangedError(tensor.place.name, "shrank or was removed while it was being read") from error
     array = np.ndarray(tensor.shape, dtype, memory, skew, [stride * dtype.itemsize for stride in tensor.strides])
     _windows[threading.get_ident()] = array.ctypes.data - skew, len(memory)
     try:
+        populate(array.ctypes.data, tensor.extent)
         yield array
     finally:
         faulted = _windows.pop(threading.get_ident(), None) is None

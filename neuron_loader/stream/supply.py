@@ -21,11 +21,10 @@ from neuron_loader.checkpoint.types import Place, SourceTensor
 from neuron_loader.dtypes import Array
 from neuron_loader.layouts.plan import Plan
 from neuron_loader.stream import linux, mapping
-from neuron_loader.stream.budget import Geometry
+from neuron_loader.stream.budget import READERS, Geometry
 from neuron_loader.stream.schedule import Task
 from neuron_loader.units import MiB
 
-_READERS = 2
 _AHEAD = 256 * MiB
 
 
@@ -57,7 +56,7 @@ class Supply:
         self._started: dict[Chunk, Future[None]] = {}
         self._early: deque[int] = deque()
         self._stopping = threading.Event()
-        self._readers = ThreadPoolExecutor(_READERS, "read")
+        self._readers = ThreadPoolExecutor(READERS, "read")
         self._fetchers = ThreadPoolExecutor(geometry.connections, "fetch")
 
     def require(self, index: int, task: Task) -> list[Future[None]]:
@@ -70,22 +69,19 @@ class Supply:
             if first_use > index:
                 self._early.append(first_use)
             if isinstance(place := chunk.span.place, LocalFile):
-                self._readers.submit(linux.read_ahead, place.path, chunk.span.offset + chunk.start, self._size(chunk))
+                where = place.path, chunk.span.offset + chunk.start, self._size(chunk)
+                self._started[chunk] = self._readers.submit(linux.read_ahead, *where)
             else:
                 self._started[chunk] = self._fetchers.submit(self._fetch, chunk)
-        return [self._started[chunk] for chunk in self._chunks(task) if chunk in self._started]
+        return [self._started[chunk] for chunk in self._chunks(task)]
 
     def release(self, index: int, task: Task) -> None:
         """Forget what no task after this finished one needs."""
         for chunk in self._chunks(task):
-            if self._last_use[chunk] == index and chunk in self._started:
+            if self._last_use[chunk] == index:
                 del self._started[chunk]
-                self._chunks_left[chunk.span] -= 1
-                self._receipt(chunk).unlink()
-                if self._chunks_left[chunk.span]:
-                    linux.punch_hole(self._file(chunk.span), chunk.start, self._size(chunk))
-                else:
-                    self._file(chunk.span).unlink()
+                if not isinstance(chunk.span.place, LocalFile):
+                    self._unspool(chunk)
 
     def window(self, tensor: SourceTensor, rows: range) -> AbstractContextManager[Array]:
         part = tensor.rows(rows)
@@ -128,6 +124,14 @@ class Supply:
             if chunk.span.size > self._geometry.page_cache:  # dirty pages cannot be reclaimed in a hurry
                 os.fdatasync(file.fileno())
         self._receipt(chunk).write_text(digest.hexdigest())
+
+    def _unspool(self, chunk: Chunk) -> None:
+        self._chunks_left[chunk.span] -= 1
+        self._receipt(chunk).unlink()
+        if self._chunks_left[chunk.span]:
+            linux.punch_hole(self._file(chunk.span), chunk.start, self._size(chunk))
+        else:
+            self._file(chunk.span).unlink()
 
     def _size(self, chunk: Chunk) -> int:
         return min(self._geometry.chunk, chunk.span.size - chunk.start)

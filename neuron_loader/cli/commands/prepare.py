@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -80,5 +81,11 @@ def _next_commands(prepared: Prepared, given: dict[str, Any]) -> list[str]:
     if prepared.settings.vllm:
         commands.append(serve_command(path, prepared.settings))
     elif prepared.graphs:
-        commands.append(["python", "-ic", f"import neuron_loader; model = neuron_loader.load({path!r})"])
+        commands.append(
+            [
+                "python",
+                "-ic",
+                f"import neuron_loader; model = neuron_loader.load({json.dumps(path, ensure_ascii=False)})",
+            ]
+        )
     return [shlex.join(command) for command in commands]

@@ -1,0 +1,57 @@
+"""What each release wrote still opens. Add a folder here for a new format version, and never change an old one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import neuron_loader
+from neuron_loader.api.options import settings_for
+from neuron_loader.graphs import cache
+from neuron_loader.graphs.sets import newest_settings
+from neuron_loader.store import manifest
+from neuron_loader.store.inventory import list_items
+
+HERE = Path(__file__).parent
+CACHES = sorted(HERE.glob("version-*"))
+FOLDERS = sorted(HERE.glob("version-*/weights/*"))
+ENTRIES = sorted(HERE.glob("version-*/graphs/*"))
+
+
+def test_the_current_formats_have_samples():
+    versions = {json.loads((folder / manifest.MANIFEST).read_text())["format_version"] for folder in FOLDERS}
+    assert manifest.FORMAT_VERSION in versions
+    assert cache.FORMAT_VERSION in {json.loads((e / cache.RECORD).read_text())["format_version"] for e in ENTRIES}
+    assert {manifest.open_folder(folder).manifest.settings.layout for folder in FOLDERS} == {"tnx", "nxdi"}
+
+
+@pytest.mark.parametrize("path", FOLDERS, ids=lambda path: path.name)
+def test_a_folder_opens_whole_and_runs(path):
+    folder = manifest.open_folder(path)
+    assert settings_for(folder, {}, newest_settings(folder)).tp == 2
+    assert neuron_loader.verify(path, path.parents[1] / "source").ok
+    expected = json.loads((path.parents[1] / "tokens.json").read_text())
+    assert list(neuron_loader.generate(path, expected["prompt"], max_new_tokens=6).token_ids) == expected["token_ids"]
+
+
+@pytest.mark.parametrize("path", ENTRIES, ids=lambda path: path.name)
+def test_a_graph_entry_opens_whole(path):
+    assert list(cache.check_entry(path).files) == ["graph.neff"]
+
+
+@pytest.mark.parametrize("root", CACHES, ids=lambda root: root.name)
+def test_a_cache_is_listed(root, monkeypatch):
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(root))
+    assert {item.path for item in list_items()} == {*root.glob("weights/*"), *root.glob("graphs/*")}
+
+
+@pytest.mark.parametrize(
+    ("sample", "record", "read"),
+    [(FOLDERS[0], manifest.MANIFEST, neuron_loader.verify), (ENTRIES[0], cache.RECORD, cache.check_entry)],
+)
+def test_a_newer_format_is_refused(sample, record, read, tmp_path):
+    copy = shutil.copytree(sample, tmp_path / sample.name)
+    (copy / record).write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(neuron_loader.InputError, match=r"format version 99.*\nUpgrade"):
+        read(copy)
