@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from neuron_loader.units import format_duration, format_size, printable
+from neuron_loader.terminal import printable
+from neuron_loader.units import format_duration, format_size
 
 
 @dataclass(frozen=True)

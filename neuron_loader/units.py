@@ -1,6 +1,8 @@
-"""Sizes, durations and foreign text, as people write and read them."""
+"""Sizes and durations, as people write and read them."""
 
 import re
+
+from neuron_loader.errors import InputError
 
 KiB = 1 << 10
 MiB = 1 << 20
@@ -13,8 +15,6 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b)?\s*", re.
 
 def parse_size(size: str | int, option: str = "size") -> int:
     """Bytes in `size`. As in Docker and `dd`, 1G and 1GiB are binary and 1GB is decimal."""
-    from neuron_loader.errors import InputError  # errors imports this module
-
     match = _SIZE.fullmatch(str(size))
     if match is None:
         raise InputError(f"{option}: {size!r} is not a size.", "Write it like 256MiB or 1G.")
@@ -38,11 +38,6 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s"
-
-
-def printable(text: str, keep: str = "\n") -> str:
-    """`text` with control codes spelled out, since names in a checkpoint must not drive the terminal."""
-    return "".join(char if char in keep or char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.store.cache import cache_root
+from neuron_loader.paths import cache_root
 from neuron_loader.store.inventory import Item, Ledger, is_named, list_items, remove_item, total_bytes
 from neuron_loader.units import format_size, parse_size
 

@@ -13,8 +13,8 @@ from neuron_loader.graphs import tnx
 from neuron_loader.graphs.sets import Compiled, Request
 from neuron_loader.graphs.toolchain import find_toolchain
 from neuron_loader.host.memory import available_memory
+from neuron_loader.paths import mark_used
 from neuron_loader.settings import Options, Settings
-from neuron_loader.store.cache import mark_used
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder, open_folder
 from neuron_loader.units import format_size, parse_size

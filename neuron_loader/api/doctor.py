@@ -14,7 +14,7 @@ from neuron_loader.errors import InputError
 from neuron_loader.host.checks import CHECKS
 from neuron_loader.host.logs import diagnose_log
 from neuron_loader.host.rules import Finding, in_order
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from neuron_loader.display import html_table
 from neuron_loader.host.estimates import Stage
 from neuron_loader.host.fit import Shapes
 from neuron_loader.settings import Settings
-from neuron_loader.units import format_size, printable
+from neuron_loader.terminal import printable
+from neuron_loader.units import format_size
 
 
 @dataclass(frozen=True)

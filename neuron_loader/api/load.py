@@ -13,9 +13,9 @@ from neuron_loader.errors import InputError, ToolchainError, explaining_os_error
 from neuron_loader.events import Progress
 from neuron_loader.graphs.sets import Request, can_add_sets, newest_settings
 from neuron_loader.graphs.tnx import gathered, publish_set
-from neuron_loader.graphs.trace import graphs_of
+from neuron_loader.graphs.tnx.trace import graphs_of
+from neuron_loader.paths import mark_used
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
-from neuron_loader.store.cache import mark_used
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder, is_prepared, open_folder
 
@@ -89,7 +89,7 @@ def load_folder(
 def _load_tnx(request: Request) -> Any:
     """Nothing touches the device until the weights are known to fit the model and every NEFF is in hand."""
     try:
-        from neuron_loader.runtime.tnx.blueprint import plan_model
+        from neuron_loader.graphs.tnx.blueprint import plan_model
         from neuron_loader.runtime.tnx.upload import match, upload
     except (ImportError, OSError) as error:
         raise ToolchainError(

@@ -15,8 +15,8 @@ from neuron_loader.host.files import free_disk
 from neuron_loader.host.instances import INSTANCES, Instance, find_instance
 from neuron_loader.layouts import make_plan
 from neuron_loader.layouts.plan import Plan
+from neuron_loader.paths import cache_root
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, DEFAULT_TP, Options, Settings
-from neuron_loader.store.cache import cache_root
 from neuron_loader.units import format_size, parse_size
 
 if TYPE_CHECKING:

@@ -23,8 +23,8 @@ from neuron_loader.host.memory import peak_rss
 from neuron_loader.layouts import LAYOUTS, make_plan, storage_of
 from neuron_loader.layouts.modules import tied_copies
 from neuron_loader.layouts.plan import Plan
+from neuron_loader.paths import folder_name, key_of, mark_used, weights_dir
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
-from neuron_loader.store.cache import folder_name, key_of, mark_used, weights_dir
 from neuron_loader.store.manifest import MANIFEST, Folder, Manifest, open_folder
 from neuron_loader.store.publish import publish, require_ours, staging, tidy, write_synced
 from neuron_loader.stream.budget import Budget, fit

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from neuron_loader.api.verify import VerificationError, verify
 from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError
 from neuron_loader.events import Event, Progress, note, warn
-from neuron_loader.graphs.cache import RECORD, Entry, check_entry, entry_paths, remove_entry
 from neuron_loader.host.files import free_disk
+from neuron_loader.paths import cache_root, folder_name
 from neuron_loader.store import parcels
-from neuron_loader.store.cache import cache_root, folder_name
+from neuron_loader.store.entries import RECORD, Entry, check_entry, entry_paths, remove_entry
 from neuron_loader.store.inventory import describe_folder, is_named, list_items
 from neuron_loader.store.locks import in_use, try_claim
 from neuron_loader.store.manifest import GRAPHS, MANIFEST, Manifest, is_prepared, open_folder, read_manifest

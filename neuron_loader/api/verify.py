@@ -16,10 +16,10 @@ from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Event, Progress
-from neuron_loader.graphs.cache import check_entry, entry_paths
 from neuron_loader.layouts import make_plan
 from neuron_loader.layouts.plan import header
 from neuron_loader.settings import DEFAULT_MAX_MEMORY
+from neuron_loader.store.entries import check_entry, entry_paths
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import (
     GRAPHS,
@@ -34,7 +34,7 @@ from neuron_loader.store.manifest import (
 from neuron_loader.stream.budget import Budget, fit
 from neuron_loader.stream.executor import execute
 from neuron_loader.stream.writer import Writer
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 _SHOWN = 10
 

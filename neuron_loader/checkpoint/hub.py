@@ -26,7 +26,7 @@ from neuron_loader.checkpoint.remote import (
 from neuron_loader.checkpoint.types import Place, Repository
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.store.manifest import is_inside
+from neuron_loader.paths import is_inside
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_ATTEMPTS = 4  # fewer than for weights, so that a machine with no network soon falls back on its cache

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from neuron_loader.checkpoint.types import Place, SourceChangedError
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.store.cache import headers_dir, key_of, mark_used
+from neuron_loader.paths import headers_dir, key_of, mark_used
 from neuron_loader.units import KiB
 
 ATTEMPTS = 8

@@ -8,7 +8,7 @@ from neuron_loader.checkpoint.local import TEMPLATE_FOLDER
 from neuron_loader.checkpoint.remote import READ_SIZE, RemoteFile, Response, Transient
 from neuron_loader.checkpoint.types import Place, Repository
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.store.manifest import is_inside
+from neuron_loader.paths import is_inside
 
 _CONNECTIONS = 32
 

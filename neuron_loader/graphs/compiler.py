@@ -4,22 +4,23 @@ We run neuronx-cc ourselves rather than through the SDK's wrapper, so the locks 
 own cache cannot stop us, and no Python with torch in it takes memory beside the compiler.
 """
 
+import hashlib
 import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import note
-from neuron_loader.graphs.cache import Entry, obtain
 from neuron_loader.graphs.sets import Request
-from neuron_loader.graphs.supervisor import Job, Usage, run_watched
+from neuron_loader.graphs.supervisor import Job, run_watched
 from neuron_loader.graphs.toolchain import COMPILER, TNX
-from neuron_loader.graphs.trace import Graph
+from neuron_loader.paths import graphs_dir, key_of
 from neuron_loader.settings import Settings
-from neuron_loader.store.cache import graphs_dir, key_of
+from neuron_loader.store.entries import Entry, Usage, obtain
 from neuron_loader.units import format_duration, format_size
 
 NEFF = "graph.neff"
@@ -29,6 +30,23 @@ _DEFAULT_FLAGS = ("--model-type=transformer", "--auto-cast=none")
 # NEURON_CC_FLAGS may hold these for the SDK's wrapper, and the compiler rejects them. True if one takes a value.
 _WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False, "--retry_failed_compilation": False}
 _MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    hlo: bytes
+    flags: tuple[str, ...]
+    """Those that the library adds for this graph."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.hlo).hexdigest()
+
+    @property
+    def file_name(self) -> str:
+        """The name that the library's own `load` looks for."""
+        return f"{self.digest[:20]}.neff"
 
 
 def compiler_options(settings: Settings) -> dict[str, Any]:

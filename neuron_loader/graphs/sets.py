@@ -8,10 +8,10 @@ from typing import Any
 
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress, note
-from neuron_loader.graphs.cache import Entry, explain_miss, list_entries
 from neuron_loader.graphs.toolchain import Toolchain
+from neuron_loader.paths import graphs_dir
 from neuron_loader.settings import Settings
-from neuron_loader.store.cache import graphs_dir
+from neuron_loader.store.entries import Entry, explain_miss, list_entries
 from neuron_loader.store.manifest import GRAPHS, Folder
 
 

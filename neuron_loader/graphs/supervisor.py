@@ -19,7 +19,8 @@ from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainErro
 from neuron_loader.events import Event, Progress
 from neuron_loader.graphs import guard
 from neuron_loader.host.memory import available_memory
-from neuron_loader.store.cache import cache_root
+from neuron_loader.paths import logs_dir
+from neuron_loader.store.entries import Usage
 from neuron_loader.units import KiB, MiB, format_size
 
 T = TypeVar("T")
@@ -56,17 +57,6 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     """On top of ours."""
     progress: Progress | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    peak_memory: int = 0
-    seconds: float = 0.0
-
-
-def logs_dir() -> Path:
-    """Where the output of a failed child is kept."""
-    return cache_root() / "logs"
 
 
 def run_watched(command: Sequence[str], job: Job) -> Usage:

@@ -21,7 +21,7 @@ from neuron_loader.host.instances import device_files, find_instance
 from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, release, requirement
 from neuron_loader.host.rules import RULES, Finding, Versions
 from neuron_loader.host.sdk_cache import check_sdk_cache, sdk_cache_url
-from neuron_loader.store.cache import cache_root
+from neuron_loader.paths import cache_root
 from neuron_loader.units import GiB, format_size
 
 Fact = tuple[str, str]

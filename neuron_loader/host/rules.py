@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from neuron_loader.host.packages import NEURON_PIP, install_command
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 Severity = Literal["problem", "warning"]
 Versions = Mapping[str, str | None]

@@ -11,7 +11,7 @@ from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.layouts.families import BUFFERS, FAMILIES
 from neuron_loader.layouts.heads import Heads, Order
 from neuron_loader.layouts.matrix import Matrix, Scheme, Split, cut_rows, fuse
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 HEAD = "lm_head.weight"
 _SAME_MODEL = "Check that config.json and the weights come from the same model, and that all of it was downloaded."

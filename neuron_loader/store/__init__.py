@@ -1,1 +1,1 @@
-"""Owns what we keep on disk: prepared folders, their manifests and journals, locks, and the cache."""
+"""Owns what we keep on disk: prepared folders, their manifests and journals, entries of compiled graphs, and locks."""

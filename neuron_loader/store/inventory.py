@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.graphs.cache import entry_paths, read_entry, remove_entry
-from neuron_loader.graphs.supervisor import logs_dir
-from neuron_loader.store.cache import cache_root, graphs_dir, headers_dir, weights_dir
+from neuron_loader.paths import cache_root, graphs_dir, headers_dir, logs_dir, weights_dir
+from neuron_loader.store.entries import entry_paths, read_entry, remove_entry
 from neuron_loader.store.locks import try_claim
 from neuron_loader.store.manifest import GRAPHS, MANIFEST, Manifest, is_prepared, read_manifest
 from neuron_loader.store.publish import discard, is_work_area, require_ours
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 Kind = Literal["weights", "graph", "partial", "header", "log"]
 

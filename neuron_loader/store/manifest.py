@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from neuron_loader import __version__
 from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.paths import is_inside
 from neuron_loader.settings import Settings
 from neuron_loader.units import MiB
 
@@ -105,12 +106,6 @@ class Folder:
 
 def is_prepared(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(os.path.join(path, MANIFEST))
-
-
-def is_inside(name: str) -> bool:
-    """Whether a relative name stays within the folder that it is joined to."""
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -17,7 +17,8 @@ from typing import Any
 import xxhash
 
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.store.manifest import GRAPHS, FileRecord, is_inside
+from neuron_loader.paths import is_inside
+from neuron_loader.store.manifest import GRAPHS, FileRecord
 from neuron_loader.store.remote import FlushingFile, Remote
 from neuron_loader.units import MiB
 

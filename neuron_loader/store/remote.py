@@ -11,7 +11,7 @@ from typing import Protocol
 
 from neuron_loader.checkpoint import s3
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.store.cache import cache_root
+from neuron_loader.paths import cache_root
 from neuron_loader.units import MiB
 
 

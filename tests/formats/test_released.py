@@ -8,9 +8,8 @@ import pytest
 
 import neuron_loader
 from neuron_loader.api.options import settings_for
-from neuron_loader.graphs import cache
 from neuron_loader.graphs.sets import newest_settings
-from neuron_loader.store import manifest
+from neuron_loader.store import entries, manifest
 from neuron_loader.store.inventory import list_items
 
 HERE = Path(__file__).parent
@@ -22,7 +21,7 @@ ENTRIES = sorted(HERE.glob("version-*/graphs/*"))
 def test_the_current_formats_have_samples():
     versions = {json.loads((folder / manifest.MANIFEST).read_text())["format_version"] for folder in FOLDERS}
     assert manifest.FORMAT_VERSION in versions
-    assert cache.FORMAT_VERSION in {json.loads((e / cache.RECORD).read_text())["format_version"] for e in ENTRIES}
+    assert entries.FORMAT_VERSION in {json.loads((e / entries.RECORD).read_text())["format_version"] for e in ENTRIES}
     assert {manifest.open_folder(folder).manifest.settings.layout for folder in FOLDERS} == {"tnx", "nxdi"}
 
 
@@ -37,7 +36,7 @@ def test_a_folder_opens_whole_and_runs(path):
 
 @pytest.mark.parametrize("path", ENTRIES, ids=lambda path: path.name)
 def test_a_graph_entry_opens_whole(path):
-    assert list(cache.check_entry(path).files) == ["graph.neff"]
+    assert list(entries.check_entry(path).files) == ["graph.neff"]
 
 
 @pytest.mark.parametrize("root", CACHES, ids=lambda root: root.name)
@@ -48,7 +47,7 @@ def test_a_cache_is_listed(root, monkeypatch):
 
 @pytest.mark.parametrize(
     ("sample", "record", "read"),
-    [(FOLDERS[0], manifest.MANIFEST, neuron_loader.verify), (ENTRIES[0], cache.RECORD, cache.check_entry)],
+    [(FOLDERS[0], manifest.MANIFEST, neuron_loader.verify), (ENTRIES[0], entries.RECORD, entries.check_entry)],
 )
 def test_a_newer_format_is_refused(sample, record, read, tmp_path):
     copy = shutil.copytree(sample, tmp_path / sample.name)

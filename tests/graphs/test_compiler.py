@@ -8,14 +8,13 @@ from dataclasses import replace
 import pytest
 
 from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError
-from neuron_loader.graphs.cache import entry_paths
-from neuron_loader.graphs.compiler import compiler_options
+from neuron_loader.graphs.compiler import Graph, compiler_options
 from neuron_loader.graphs.sets import Request, newest_settings
 from neuron_loader.graphs.tnx import compile_graphs, gathered, publish_set
 from neuron_loader.graphs.toolchain import Toolchain
-from neuron_loader.graphs.trace import Graph
+from neuron_loader.paths import graphs_dir
 from neuron_loader.settings import Settings
-from neuron_loader.store.cache import graphs_dir
+from neuron_loader.store.entries import entry_paths
 from neuron_loader.store.manifest import Folder
 from neuron_loader.units import MiB
 from tests.doubles.tnx import BIN

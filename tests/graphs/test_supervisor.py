@@ -13,7 +13,8 @@ import pytest
 
 from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError, ToolchainError
 from neuron_loader.graphs import supervisor
-from neuron_loader.graphs.supervisor import Job, call_watched, logs_dir, run_watched
+from neuron_loader.graphs.supervisor import Job, call_watched, run_watched
+from neuron_loader.paths import logs_dir
 from neuron_loader.units import MiB, parse_size
 
 # Starts a daemon, which leaves both its session and its parent, and writes down the ids of the two.

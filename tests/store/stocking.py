@@ -4,8 +4,8 @@ import os
 import time
 
 import neuron_loader
-from neuron_loader.graphs.cache import obtain
-from neuron_loader.store.cache import graphs_dir
+from neuron_loader.paths import graphs_dir
+from neuron_loader.store.entries import obtain
 from tests.support.cases import source_of
 
 

@@ -7,8 +7,7 @@ import pytest
 from neuron_loader import InputError
 from neuron_loader.api.cache import list_cache, prune
 from neuron_loader.checkpoint.remote import memorise
-from neuron_loader.graphs.supervisor import logs_dir
-from neuron_loader.store.cache import graphs_dir, weights_dir
+from neuron_loader.paths import graphs_dir, logs_dir, weights_dir
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.publish import staging
 from tests.host.trees import write

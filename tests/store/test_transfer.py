@@ -10,9 +10,9 @@ from neuron_loader import InputError, ResourceError
 from neuron_loader.api.cache import list_cache
 from neuron_loader.api.transfer import pull, push
 from neuron_loader.checkpoint import s3
-from neuron_loader.graphs.cache import check_entry
+from neuron_loader.paths import cache_root
 from neuron_loader.store import parcels
-from neuron_loader.store.cache import cache_root
+from neuron_loader.store.entries import check_entry
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import checksum
 from neuron_loader.store.publish import staging

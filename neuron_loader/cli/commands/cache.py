@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from neuron_loader.cli.output import Output, reporting
-from neuron_loader.store.cache import cache_root
+from neuron_loader.paths import cache_root
 from neuron_loader.units import format_size
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import click
 
 from neuron_loader.cli.output import Output, reporting
-from neuron_loader.units import printable
+from neuron_loader.terminal import printable
 
 
 @click.command("generate", short_help="Run a prepared folder on the CPU, to check it.")

@@ -10,7 +10,8 @@ import click
 
 from neuron_loader.cli import options
 from neuron_loader.cli.output import Output, reporting
-from neuron_loader.units import format_duration, format_size, parse_size, printable
+from neuron_loader.terminal import printable
+from neuron_loader.units import format_duration, format_size, parse_size
 
 if TYPE_CHECKING:
     from neuron_loader.api.prepare import Prepared

@@ -4,7 +4,8 @@ import click
 
 from neuron_loader.cli import options
 from neuron_loader.cli.output import Output, reporting
-from neuron_loader.units import format_size, parse_size, printable
+from neuron_loader.terminal import printable
+from neuron_loader.units import format_size, parse_size
 
 
 @click.command("verify", short_help="Check every checksum of a prepared folder.")

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.errors import ResourceError
-from neuron_loader.graphs.cache import Entry, link_or_copy, obtain
 from neuron_loader.graphs.compiler import compiler_options
 from neuron_loader.graphs.nxdi import child
 from neuron_loader.graphs.nxdi.application import keywords_for
 from neuron_loader.graphs.nxdi.elsewhere import compile_elsewhere
 from neuron_loader.graphs.nxdi.weights import WEIGHTS, check_rank_files, write_signature
 from neuron_loader.graphs.sets import Compiled, CompiledGraph, Request, can_add_sets, set_name, sets_dir
-from neuron_loader.graphs.supervisor import Job, Usage, call_watched
-from neuron_loader.store.cache import graphs_dir, key_of
+from neuron_loader.graphs.supervisor import Job, call_watched
+from neuron_loader.paths import graphs_dir, key_of
+from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
 
 MODEL = "model.pt"
 

@@ -1,1 +1,1 @@
-"""Loads a prepared folder into transformers-neuronx: plans the model with no weights, then uploads them one by one."""
+"""Loads a prepared folder into transformers-neuronx: fills a weightless model with its tensors, one by one."""

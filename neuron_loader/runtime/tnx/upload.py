@@ -11,12 +11,12 @@ import transformers_neuronx as tnx
 
 from neuron_loader.errors import MismatchError
 from neuron_loader.events import Event, Progress
+from neuron_loader.graphs.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
+from neuron_loader.graphs.tnx.patches import Placeholder
 from neuron_loader.layouts.families import FAMILIES
 from neuron_loader.layouts.plan import HOST_EMBEDDING
-from neuron_loader.runtime.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
 from neuron_loader.runtime.tnx.embedding import DiskEmbedding
 from neuron_loader.runtime.tnx.older import as_stored
-from neuron_loader.runtime.tnx.patches import Placeholder
 from neuron_loader.runtime.tnx.stored import Stored, as_tensor, stored_tensors
 from neuron_loader.store.manifest import Folder
 

@@ -12,7 +12,7 @@ import pytest
 import neuron_loader
 from neuron_loader.api.load import load_folder
 from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
-from neuron_loader.store.cache import graphs_dir
+from neuron_loader.paths import graphs_dir
 from neuron_loader.store.manifest import open_folder
 from tests.doubles.tnx import environment
 from tests.runtime.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source

@@ -7,8 +7,8 @@ import transformers_neuronx as tnx
 
 from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.errors import NeuronLoaderError, UnsupportedError
-from neuron_loader.runtime.tnx.construct import give_meta_parameters, make_model
-from neuron_loader.runtime.tnx.patches import Placeholder, weightless
+from neuron_loader.graphs.tnx.construct import give_meta_parameters, make_model
+from neuron_loader.graphs.tnx.patches import Placeholder, weightless
 from neuron_loader.settings import Settings
 
 HEAD_FILE = "DecoderLMHead.safetensors"

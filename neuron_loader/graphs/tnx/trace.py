@@ -1,33 +1,15 @@
 """The graphs of a transformers-neuronx model, as plain data, from its config alone."""
 
-import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from neuron_loader.graphs.compiler import Graph
 from neuron_loader.settings import Settings
-
-
-@dataclass(frozen=True)
-class Graph:
-    name: str
-    hlo: bytes
-    flags: tuple[str, ...]
-    """Those that the library adds for this graph."""
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.hlo).hexdigest()
-
-    @property
-    def file_name(self) -> str:
-        """The name that the library's own `load` looks for."""
-        return f"{self.digest[:20]}.neff"
 
 
 def trace(config: Mapping[str, Any], settings: Settings) -> list[Graph]:
     """Imports torch, so `compile` calls it in a child that is gone before the compiler starts."""
-    from neuron_loader.runtime.tnx.blueprint import plan_model
+    from neuron_loader.graphs.tnx.blueprint import plan_model
 
     return [graph for graph, _ in graphs_of(plan_model(config, settings))]
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 
 def cache_root() -> Path:
@@ -28,6 +28,11 @@ def headers_dir() -> Path:
     return cache_root() / "headers"
 
 
+def logs_dir() -> Path:
+    """Where the output of a failed compiler is kept."""
+    return cache_root() / "logs"
+
+
 def key_of(facts: object) -> str:
     """A name for some JSON data that changes whenever the data does."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
@@ -37,6 +42,12 @@ def folder_name(model: str, layout: str, tp: int, key: str) -> str:
     """The key is what counts; the rest is for people who list the cache."""
     label = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2]).strip("-.")[:60]
     return f"{label or 'model'}-{layout}-tp{tp}-{key}"
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative name stays within the folder that it is joined to."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
 def mark_used(path: Path) -> None:

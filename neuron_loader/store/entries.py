@@ -17,14 +17,22 @@ from typing import Any
 
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.graphs.supervisor import Usage
-from neuron_loader.store.cache import key_of, mark_used
+from neuron_loader.paths import is_inside, key_of, mark_used
 from neuron_loader.store.locks import in_use, try_claim
-from neuron_loader.store.manifest import FileRecord, hash_range, is_inside, size_fault
+from neuron_loader.store.manifest import FileRecord, hash_range, size_fault
 from neuron_loader.store.publish import staging, sync, write_synced
 
 RECORD = "entry.json"
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What building an entry took."""
+
+    peak_memory: int = 0
+    seconds: float = 0.0
+
 
 Build = Callable[[Path, Path], Usage | None]
 """Given an empty folder and a scratch folder, puts an entry's files in the first."""
@@ -41,7 +49,6 @@ class Entry:
     """Regular files only: a symbolic link points at something that has a checksum elsewhere."""
     created: float
     usage: Usage
-    """What building it took."""
     made_for: Mapping[str, Any]
     """The first request that needed it. It only helps to explain a miss."""
     built_now: bool = False

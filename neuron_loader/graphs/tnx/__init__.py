@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import note
-from neuron_loader.graphs.cache import check_entry, file_record, link_or_copy, list_entries, obtain
-from neuron_loader.graphs.compiler import NEFF, cached_neff, compiler_options, graph_facts
+from neuron_loader.graphs.compiler import NEFF, Graph, cached_neff, compiler_options, graph_facts
 from neuron_loader.graphs.sets import Compiled, CompiledGraph, Request, set_name, sets_dir
 from neuron_loader.graphs.supervisor import Job, call_watched
-from neuron_loader.graphs.trace import Graph, trace
-from neuron_loader.store.cache import key_of
+from neuron_loader.graphs.tnx.trace import trace
+from neuron_loader.paths import key_of
+from neuron_loader.store.entries import check_entry, file_record, link_or_copy, list_entries, obtain
 
 _VARIABLES_IN_GRAPHS = ("NEURON_INTERNAL_", "NEURON_VOCAB_PAD_DIVISOR", "NEURON_LOCAL_TP", "NEURON_PP_STAGES")
 

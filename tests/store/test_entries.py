@@ -5,7 +5,7 @@ import json
 import pytest
 
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.graphs.cache import RECORD, check_entry, explain_miss, list_entries, obtain, remove_entry
+from neuron_loader.store.entries import RECORD, check_entry, explain_miss, list_entries, obtain, remove_entry
 
 FACTS = {"graph": "ab", "versions": {"compiler": "2.14"}}
 
