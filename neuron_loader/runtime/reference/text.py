@@ -13,7 +13,8 @@ from neuron_loader.errors import InputError, NeuronLoaderError, UnsupportedError
 from neuron_loader.store.manifest import PREPARE_AGAIN
 
 
-def open_tokenizer(folder: Path) -> Tokenizer:
+def open_tokenizer(folder: Path) -> Any:
+    """Something with `encode` and `decode`, whose class depends on the version of tokenizers."""
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise UnsupportedError(
@@ -21,18 +22,24 @@ def open_tokenizer(folder: Path) -> Tokenizer:
             "Save one into the checkpoint with transformers (`AutoTokenizer.save_pretrained`) and prepare it again.",
         )
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        return _for_prompts(Tokenizer.from_file(str(path)))
     except Exception as error:  # tokenizers raises nothing more specific
         raise NeuronLoaderError(
             f"{path} cannot be read: {error}.", "Run `neuron-prep verify`. If that passes, upgrade tokenizers."
         ) from error
-    # Some files keep the settings of their last training batch.
+
+
+def _for_prompts(tokenizer: Any) -> Any:
+    """Some files keep the padding and truncation of their last training batch."""
+    if hasattr(tokenizer, "compile"):  # from 1.0, a Tokenizer is only settings
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def continuation(tokenizer: Tokenizer, prompt_ids: list[int], new_ids: list[int]) -> str:
+def continuation(tokenizer: Any, prompt_ids: list[int], new_ids: list[int]) -> str:
     """The text that `new_ids` add. Decoded alone, they would lose their leading space under SentencePiece."""
     before: str = tokenizer.decode(prompt_ids)
     after: str = tokenizer.decode(prompt_ids + new_ids)

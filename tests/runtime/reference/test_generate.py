@@ -14,7 +14,7 @@ from neuron_loader import InputError, NeuronLoaderError, UnsupportedError, gener
 from neuron_loader.cli.main import cli
 from neuron_loader.runtime.reference import open_model
 from neuron_loader.runtime.reference.stored import Tensors
-from neuron_loader.runtime.reference.text import as_chat, continuation
+from neuron_loader.runtime.reference.text import as_chat, continuation, open_tokenizer
 from tests.runtime.reference.models import WORDS, tiny_llama
 from tests.support.cases import source_of
 
@@ -136,7 +136,18 @@ def test_chat_templates_that_fail(tmp_path, template, message):
         as_chat(tmp_path, "hello")
 
 
-def test_the_continuation_keeps_its_leading_space():
+def test_the_continuation_keeps_its_leading_space(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
     tokenizer.decoder = decoders.Metaspace()
-    assert continuation(tokenizer, [0], [1]) == " two"
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert continuation(open_tokenizer(tmp_path), [0], [1]) == " two"
+
+
+def test_a_prompt_is_neither_cut_nor_padded(tmp_path):
+    path = tiny_llama(tmp_path / "source") / "tokenizer.json"
+    training = {
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "padding": {"direction": "Right", "strategy": {"Fixed": 8}, "pad_id": 0, "pad_type_id": 0, "pad_token": "a"},
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | training))
+    assert open_tokenizer(path.parent).encode("b c d").ids == [1, 2, 3]
