@@ -22,7 +22,7 @@ from unittest import mock
 
 import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
-from benchmarks.measure import cached_bytes, evict, measure
+from benchmarks.measure import cached_bytes, evict, measure, settle
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.store.manifest import hash_range, is_prepared, read_manifest
@@ -113,6 +113,7 @@ def run(way, work, checksums):
         if way.in_ram:
             source = shutil.copytree(source, scratch / "source")
         evict(source)
+        settle(work)
         command = [{SOURCE: source, OUT: out}.get(word, word) for word in way.command]
         places = {"HF_ENDPOINT": hub.url, "HF_HOME": f"{name}/hub", "NEURON_LOADER_CACHE": f"{name}/cache"}
         figures = measure(command, scratch, {**places, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"})

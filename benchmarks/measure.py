@@ -21,6 +21,13 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def settle(work):
+    """Let the disk finish discarding the last run's files, which would otherwise count against the next."""
+    for _ in range(2):
+        subprocess.run(["sync", "-f", work], check=True)
+        time.sleep(1)
+
+
 def measure(command, work, environment=None):
     """Seconds include a `sync` of `work`'s file system, so that every command pays for getting its bytes to disk."""
     with tempfile.NamedTemporaryFile("r") as report, tempfile.TemporaryFile("w+") as log:

@@ -16,8 +16,9 @@ from tests.support.geometry import TINY, TINY_AND_TIGHT, using
 def test_bytes_match_whatever_the_geometry(name, tmp_path):
     case, source = load_case(name), source_of(name, tmp_path / "source")
     tiny = [TINY, TINY_AND_TIGHT]
-    if max(map(prod, case["tensors"].values())) > 2**15:  # work grows with the square of the cuts, here to minutes
-        tiny = [replace(each, band=4000, window=4000) for each in tiny]
+    if (size := max(map(prod, case["tensors"].values())) // 10) > 3000:
+        # Work grows with the square of the number of cuts: the three largest cases would take minutes each.
+        tiny = [replace(each, band=size, window=size, chunk=size) for each in tiny]
     manifests = set()
     for index, geometry in enumerate([None, *tiny]):
         with using(geometry):
