@@ -1,4 +1,4 @@
-"""Where the cache is, how its entries are named, and when each was last used."""
+"""Paths: where the cache is, how its entries are named and marked as used, and which names are safe to join."""
 
 import hashlib
 import json

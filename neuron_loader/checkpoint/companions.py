@@ -35,9 +35,8 @@ def companion_names(names: Iterable[str]) -> list[str]:
 def checked(place: Place) -> Place:
     if isinstance(place, LocalFile) and place.name.endswith((".json", ".model")):
         refuse_impostor(place.read(0, 64), place.name)
-        if place.name.endswith(".json") and not place.read(max(0, place.size - 256), 256).rstrip(b"\0 \t\r\n").endswith(
-            b"}"
-        ):
+        ending = place.read(max(0, place.size - 256), 256).rstrip(b"\0 \t\r\n")
+        if place.name.endswith(".json") and not ending.endswith(b"}"):
             raise InputError(f"{place.name} is truncated: it does not end as JSON does.", DOWNLOAD_AGAIN)
     return place
 
