@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from difflib import get_close_matches
 from importlib import import_module
 
 import click
@@ -22,6 +23,9 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
+            near = get_close_matches(args[0], COMMANDS, 1, 0.8)
+            if near and args[0].isalpha() and not os.path.exists(args[0]):
+                raise click.UsageError(f"There is no command or folder {args[0]!r}. Did you mean {near[0]!r}?", ctx)
             args = ["prepare", *args]
         return super().parse_args(ctx, args)
 

@@ -96,3 +96,11 @@ def test_nothing_heavy_is_imported_until_needed(code):
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "neuron_loader" in loaded
     assert not {"torch", "huggingface_hub", "boto3", "numpy", "rich"} & set(loaded)
+
+
+def test_a_mistyped_command_is_not_taken_for_a_model_unless_it_is_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run("verfy", "somewhere")
+    assert done.returncode == 2 and "Did you mean 'verify'?" in done.stderr
+    save(tmp_path / "verfy")
+    assert run("verfy", "--compile", "skip").returncode == 0
