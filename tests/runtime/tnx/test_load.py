@@ -45,6 +45,8 @@ def logit_error(tmp_path, config, options):
         *[({"family": family}, {}, 1e-3) for family in CONFIGS],
         (NINE_HEADS, {}, 1e-3),
         ({"hidden_size": 48, "num_attention_heads": 6}, {"tp": 4}, 1e-3),  # padded within each group of heads
+        ({"num_attention_heads": 4}, {"tp": 6}, 1e-3),  # a KV head for each query head, and then padding
+        ({"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}, {"tp": 4}, 1e-3),
         ({}, {"tp": 4, "neuron_config": ON_DEVICE}, 1e-3),
         ({}, {"quantize": "s8"}, 0.1),
         ({"family": "gpt2"}, {"quantize": "s8"}, 0.1),
@@ -126,7 +128,11 @@ def failure_and_device_calls(folder, options, load=neuron_loader.load):
         ({}, {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}, UnsupportedError, "cannot build"),
     ],
 )
-def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeypatch, variables, options, kind, text):
+def test_a_refusal_comes_before_the_device_is_touched(
+    on_double, folder, monkeypatch, tnx_release, variables, options, kind, text
+):
+    if tnx_release < (0, 12) and "neuron_config" in options:
+        pytest.skip("this version builds its graphs with any top_k")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     error, calls = on_double(failure_and_device_calls, folder, options)

@@ -86,10 +86,19 @@ def draw(seed):
     }
 
 
+def copies_kv_heads_into_padding(config, options):
+    """Version 0.11, which calls itself 0.10, gives padding heads copies of KV heads. Later versions give zeros."""
+    heads, kv_heads, tp = config.get("num_attention_heads"), config.get("num_key_value_heads"), options["tp"]
+    return kv_heads and kv_heads < heads and heads % tp and (heads + -heads % tp) % kv_heads == 0
+
+
 @pytest.mark.parametrize("seed", range(60))
-def test_drawn_case(on_double, tmp_path, seed):
+def test_drawn_case(on_double, tmp_path, tnx_release, seed):
     try:
-        assert on_double(differences, tmp_path, *draw(seed)) == {}
+        found = on_double(differences, tmp_path, *draw(seed))
+        if found and tnx_release < (0, 12) and copies_kv_heads_into_padding(*draw(seed)):
+            pytest.skip("this version pads KV heads otherwise; test_load.py checks our logits for such a case")
+        assert found == {}
     except LibraryRefusedError as error:
         pytest.skip(f"the ordinary load fails: {error}")
     except UnsupportedError as error:
