@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from tests.doubles.vllm import SITE
 
-# Run as a file, since importing the stand-in package would replace our own load for the rest of the session.
+# Run as a file, since importing the stand-in package would replace our own load for the rest of the run.
 tnx = SimpleNamespace(**runpy.run_path(str(SITE / "transformers_neuronx" / "config.py")))
 
 
