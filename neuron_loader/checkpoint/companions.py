@@ -35,10 +35,13 @@ def companion_names(names: Iterable[str]) -> list[str]:
 def checked(place: Place) -> Place:
     if isinstance(place, LocalFile) and place.name.endswith((".json", ".model")):
         refuse_impostor(place.read(0, 64), place.name)
-        ending = place.read(max(0, place.size - 256), 256).rstrip(b"\0 \t\r\n")
-        if place.name.endswith(".json") and not ending.endswith(b"}"):
+        if place.name.endswith(".json") and not _ends_as_json(place):
             raise InputError(f"{place.name} is truncated: it does not end as JSON does.", DOWNLOAD_AGAIN)
     return place
+
+
+def _ends_as_json(file: LocalFile) -> bool:
+    return file.read(max(0, file.size - 256), 256).rstrip(b"\0 \t\r\n").endswith(b"}")
 
 
 def contents(place: Place) -> Iterator[bytes]:
