@@ -1,6 +1,7 @@
 """Our prepare and load leave the attributes, device bytes and graphs that the library's ordinary load does."""
 
 import random
+import re
 
 import pytest
 
@@ -94,9 +95,13 @@ def copies_kv_heads_into_padding(config, options):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_drawn_case(on_double, tmp_path, tnx_release, seed):
+    config, options = draw(seed)
     try:
-        found = on_double(differences, tmp_path, *draw(seed))
-        if found and tnx_release < (0, 12) and copies_kv_heads_into_padding(*draw(seed)):
+        found = on_double(differences, tmp_path, config, options)
+        if found and tnx_release < (0, 12) and copies_kv_heads_into_padding(config, options):
+            # Only the bytes of the attention's inputs may differ, under their own names and where graphs take them.
+            named = [pair for path, pair in found.items() if re.search(r"\.attn_[qkv]_", path)]
+            assert all(pair in named and pair[0][:2] == pair[1][:2] for pair in found.values())
             pytest.skip("this version pads KV heads otherwise; test_load.py checks our logits for such a case")
         assert found == {}
     except LibraryRefusedError as error:
