@@ -6,7 +6,7 @@
 ARG BASE
 FROM ${BASE}
 
-COPY pyproject.toml README.md LICENSE /src/
+COPY pyproject.toml setup.py README.md LICENSE /src/
 COPY neuron_loader /src/neuron_loader
 RUN pip install --no-cache-dir /src
 

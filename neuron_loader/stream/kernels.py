@@ -10,6 +10,13 @@ from neuron_loader.dtypes import NUMPY, Array
 from neuron_loader.layouts.matrix import Scheme
 from neuron_loader.layouts.plan import TILE
 
+try:
+    from neuron_loader.stream._transpose import transpose
+except ImportError:
+    COMPILED = False
+else:
+    COMPILED = True
+
 _TILE_ROWS, _TILE_ELEMENTS = 256, 128 * 1024
 _ROW_PADDING = 32  # rows that are a power of two apart would fight for the same cache lines
 
@@ -29,12 +36,12 @@ class Kernels:
         self._wide, self._narrow = np.empty(size, np.uint8), np.empty(size, np.uint8)
 
     def convert(self, source: Array, target: Array) -> None:
-        """A target that is a transposed view is filled through a scratch tile, which is six times faster."""
-        if source.dtype == target.dtype and target.strides[1] == target.itemsize:
-            _bits(target)[...] = _bits(source)
+        """NumPy fills a transposed target six times faster by way of a scratch tile."""
+        if source.dtype == target.dtype and (_has_rows(target) or _suits_compiled(source, target)):
+            _copy(source, target)
             return
         for tile in _tiles(source):
-            _bits(target[tile])[...] = _bits(self._cast(source[tile], target.dtype))
+            _copy(self._cast(source[tile], target.dtype), target[tile])
 
     def quantize(self, source: Array, target: Array, scales: Array, scheme: Scheme) -> None:
         """`scales` is a row or a column. A feature whose scale is zero becomes zeros, not NaNs."""
@@ -56,7 +63,7 @@ class Kernels:
                     np.clip(wide, -128, 127, out=wide)
             narrow = _scratch(self._narrow, wide.shape, target.dtype, 2 * _ROW_PADDING)
             np.copyto(narrow, wide, casting="unsafe")
-            _bits(target[tile])[...] = _bits(narrow)
+            _copy(narrow, target[tile])
 
     def largest(self, source: Array, axis: int) -> Array:
         """The largest magnitude at each index along `axis`, as F32. It is not finite if any value is not."""
@@ -97,6 +104,24 @@ def tile_rows(source: Array, target: Array, rows: int) -> None:
     """`source` holds `rows` rows from each TILE of a matrix; `target` gets as many rows of its tiled form."""
     tiles = _bits(source).reshape(-1, rows, source.shape[1] // TILE, TILE).transpose(1, 2, 0, 3)
     _bits(target).reshape(tiles.shape)[...] = tiles
+
+
+def _copy(source: Array, target: Array) -> None:
+    if _suits_compiled(source, target):
+        rows, columns = (source.ctypes.data, source.strides[0]), (target.ctypes.data, target.strides[1])
+        transpose(*rows, *columns, source.shape[0], source.shape[1], source.itemsize)
+    else:
+        _bits(target)[...] = _bits(source)
+
+
+def _suits_compiled(source: Array, target: Array) -> bool:
+    """The compiled kernel takes bare addresses, so this is all that keeps it inside the arrays."""
+    alike = source.shape == target.shape and source.itemsize == target.itemsize <= 4
+    return COMPILED and alike and _has_rows(source) and _has_rows(target.T)
+
+
+def _has_rows(matrix: Array) -> bool:
+    return matrix.strides[1] == matrix.itemsize
 
 
 def _widen(source: Array, target: Array) -> Array:

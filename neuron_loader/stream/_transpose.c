@@ -1,0 +1,103 @@
+/* Transposes a matrix a cache line at a time. Optional: where this does not build, kernels.py uses NumPy.
+ *
+ * It needs only SSE2, which every x86-64 processor has. Memory is the limit, so wider vectors would buy little.
+ */
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <emmintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { VECTOR = 16, LINE = 64 };
+
+/* Inlined with `size` known, every loop below unrolls and the vectors stay in registers. */
+#define SPECIALISED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef struct {
+    char *start;
+    Py_ssize_t stride;
+} Rows;
+
+SPECIALISED Rows from(Rows matrix, Py_ssize_t row, Py_ssize_t column, int size) {
+    return (Rows){matrix.start + row * matrix.stride + column * size, matrix.stride};
+}
+
+SPECIALISED void interleave(__m128i a, __m128i b, __m128i *pair, int size) {
+    pair[0] = size == 1 ? _mm_unpacklo_epi8(a, b) : size == 2 ? _mm_unpacklo_epi16(a, b) : _mm_unpacklo_epi32(a, b);
+    pair[1] = size == 1 ? _mm_unpackhi_epi8(a, b) : size == 2 ? _mm_unpackhi_epi16(a, b) : _mm_unpackhi_epi32(a, b);
+}
+
+/* A square one vector wide. Riffling its two halves together log2(n) times transposes it. */
+SPECIALISED void square(Rows source, Rows target, int size) {
+    const int n = VECTOR / size;
+    __m128i rows[VECTOR], riffled[VECTOR];
+    UNROLLED for (int i = 0; i < n; i++) rows[i] = _mm_loadu_si128((__m128i *)from(source, i, 0, size).start);
+    UNROLLED for (int round = 0; round < __builtin_ctz(n); round++) {
+        UNROLLED for (int i = 0; i < n / 2; i++) interleave(rows[i], rows[i + n / 2], &riffled[2 * i], size);
+        UNROLLED for (int i = 0; i < n; i++) rows[i] = riffled[i];
+    }
+    UNROLLED for (int i = 0; i < n; i++) _mm_store_si128((__m128i *)from(target, i, 0, size).start, rows[i]);
+}
+
+/* A square one cache line wide. A whole, aligned line is stored past the cache, which saves reading it first. */
+SPECIALISED void tile(Rows source, Rows target, int size) {
+    const int n = LINE / size;
+    __m128i lines[LINE * LINE / VECTOR];
+    Rows scratch = {(char *)lines, LINE};
+    for (int row = 0; row < n; row += VECTOR / size)
+        for (int column = 0; column < n; column += VECTOR / size)
+            square(from(source, row, column, size), from(scratch, column, row, size), size);
+    for (int row = 0; row < n; row++) {
+        char *line = from(target, row, 0, size).start;
+        __m128i *made = &lines[row * LINE / VECTOR];
+        if ((uintptr_t)line % LINE) {
+            memcpy(line, made, LINE);
+        } else {
+            UNROLLED for (int i = 0; i < LINE / VECTOR; i++) _mm_stream_si128((__m128i *)line + i, made[i]);
+        }
+    }
+}
+
+SPECIALISED void one_by_one(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
+    for (Py_ssize_t column = 0; column < width; column++)
+        for (Py_ssize_t row = 0; row < height; row++)
+            memcpy(from(target, column, row, size).start, from(source, row, column, size).start, size);
+}
+
+SPECIALISED void matrix(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
+    const int n = LINE / size;
+    const Py_ssize_t tiled_height = height - height % n, tiled_width = width - width % n;
+    for (Py_ssize_t row = 0; row < tiled_height; row += n) {
+        for (Py_ssize_t column = 0; column < tiled_width; column += n)
+            tile(from(source, row, column, size), from(target, column, row, size), size);
+        one_by_one(from(source, row, tiled_width, size), from(target, tiled_width, row, size), n, width % n, size);
+    }
+    one_by_one(from(source, tiled_height, 0, size), from(target, 0, tiled_height, size), height % n, width, size);
+    _mm_sfence(); /* the disk and other threads must see those stores */
+}
+
+static PyObject *transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_ssize_t source_address, target_address, height, width;
+    Rows source, target;
+    int size;
+    if (!PyArg_ParseTuple(arguments, "nnnnnni", &source_address, &source.stride, &target_address, &target.stride,
+                          &height, &width, &size))
+        return NULL;
+    if (size != 1 && size != 2 && size != 4)
+        return PyErr_Format(PyExc_ValueError, "elements of %d bytes cannot be transposed", size);
+    source.start = (char *)source_address;
+    target.start = (char *)target_address;
+    Py_BEGIN_ALLOW_THREADS
+    if (size == 1) matrix(source, target, height, width, 1);
+    if (size == 2) matrix(source, target, height, width, 2);
+    if (size == 4) matrix(source, target, height, width, 4);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"transpose", transpose, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_transpose", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__transpose(void) { return PyModuleDef_Init(&definition); }
