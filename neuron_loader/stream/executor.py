@@ -156,6 +156,6 @@ class _Run:
 
     def _renderer(self) -> Renderer:
         if not hasattr(self._local, "renderer"):
-            self._local.renderer = Renderer(self._geometry, self._supply.window)
+            self._local.renderer = Renderer(self._geometry, self._supply.windows)
         renderer: Renderer = self._local.renderer
         return renderer

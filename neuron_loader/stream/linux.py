@@ -14,6 +14,7 @@ from neuron_loader.units import HUGE_PAGE
 
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _POPULATE_READ = 22
+_PROBES = 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -61,6 +62,22 @@ def populate(address: int, size: int) -> None:
     _libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _POPULATE_READ)
 
 
-def drop_cached(fd: int) -> None:
-    with suppress(OSError):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+def is_cached(path: Path) -> bool:
+    """Whether most of a file is in the page cache, to judge by a few of its bytes."""
+    with suppress(OSError), opened(path, os.O_RDONLY) as fd:
+        size = os.fstat(fd).st_size
+        return sum(_has_page(fd, size * index // _PROBES) for index in range(_PROBES)) > _PROBES // 2
+    return False
+
+
+def drop_cached(path: Path, offset: int = 0, size: int = 0) -> None:
+    """With no size, all of the file."""
+    with suppress(OSError), opened(path, os.O_RDONLY) as fd:
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def _has_page(fd: int, offset: int) -> bool:
+    try:
+        return bool(os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT))
+    except OSError:
+        return False

@@ -3,7 +3,7 @@
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +14,9 @@ from neuron_loader.errors import InputError
 from neuron_loader.layouts.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
-from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure, runs
+from neuron_loader.stream.mapping import Windows
+from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure
 from neuron_loader.units import round_up
-
-OpenWindow = Callable[[SourceTensor, range], AbstractContextManager[Array]]
 
 
 class Magnitudes:
@@ -52,17 +51,16 @@ class Magnitudes:
 
 
 class Renderer:
-    def __init__(self, geometry: Geometry, open_window: OpenWindow) -> None:
+    def __init__(self, geometry: Geometry, windows: Callable[[SourceTensor, range], Windows]) -> None:
         self._geometry = geometry
-        self._open_window = open_window
+        self._windows = windows
         self._kernels = kernels.Kernels()
         self._buffer = np.empty(0, np.uint8)
 
     def measure(self, task: Measure, magnitudes: Magnitudes) -> None:
-        for rows in self._windows(task.scales.tensor, task.rows):
-            with self._open_window(task.scales.tensor, rows) as source:
-                largest = self._kernels.largest(source, task.scales.axis)
-            magnitudes.include(rows, largest)
+        with closing(self._windows(task.scales.tensor, task.rows)) as windows:
+            for rows, source in windows:
+                magnitudes.include(rows, self._kernels.largest(source, task.scales.axis))
 
     def render(self, band: Band, offsets: Sequence[int], magnitudes: Mapping[Scales, Magnitudes]) -> list[Array]:
         """Each strip's bytes, valid until the next call. Each lies within its pages as it will at its offset."""
@@ -102,8 +100,8 @@ class Renderer:
     ) -> None:
         """Map each row that is wanted once, for all the blocks that want it."""
         for wanted in _union([block.rows for block, _ in targets]):
-            for rows in self._windows(tensor, wanted):
-                with self._open_window(tensor, rows) as mapped:
+            with closing(self._windows(tensor, wanted)) as windows:
+                for rows, mapped in windows:
                     for block, whole_target in targets:
                         first, last = max(rows.start, block.rows.start), min(rows.stop, block.rows.stop)
                         if first >= last:
@@ -118,10 +116,6 @@ class Renderer:
                             self._kernels.quantize(source, target, scales, of.scheme)
                         else:
                             self._kernels.convert(source, target)
-
-    def _windows(self, tensor: SourceTensor, rows: range) -> list[range]:
-        row_bytes = tensor.strides[0] * NUMPY[tensor.dtype].itemsize
-        return runs(rows, self._geometry.window // row_bytes if row_bytes else len(rows))
 
     def _reserve(self, size: int) -> None:
         padding = 2 * MAX_STRIPS * mmap.PAGESIZE

@@ -10,7 +10,6 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ import xxhash
 
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Place, SourceTensor
-from neuron_loader.dtypes import Array
 from neuron_loader.layouts.plan import Plan
 from neuron_loader.stream import linux, mapping
 from neuron_loader.stream.budget import READERS, Geometry
@@ -29,7 +27,7 @@ _AHEAD = 256 * MiB
 
 
 class Span(NamedTuple):
-    """The bytes of one tensor."""
+    """What is cut into chunks: a remote tensor, or a whole local file, whose pages its tensors share."""
 
     place: Place
     offset: int
@@ -53,6 +51,9 @@ class Supply:
                     self._upcoming.append((index, chunk))
                 self._last_use[chunk] = index
         self._chunks_left = Counter(chunk.span for chunk in self._last_use)
+        files = {span.place for span in self._chunks_left if isinstance(span.place, LocalFile)}
+        self._cold = {file for file in files if not linux.is_cached(file.path)}
+        """The files that we bring into the page cache, and so may drop from it."""
         self._started: dict[Chunk, Future[None]] = {}
         self._early: deque[int] = deque()
         self._stopping = threading.Event()
@@ -69,7 +70,7 @@ class Supply:
             if first_use > index:
                 self._early.append(first_use)
             if isinstance(place := chunk.span.place, LocalFile):
-                where = place.path, chunk.span.offset + chunk.start, self._size(chunk)
+                where = place.path, chunk.start, self._size(chunk)
                 self._started[chunk] = self._readers.submit(linux.read_ahead, *where)
             else:
                 self._started[chunk] = self._fetchers.submit(self._fetch, chunk)
@@ -80,14 +81,15 @@ class Supply:
         for chunk in self._chunks(task):
             if self._last_use[chunk] == index:
                 del self._started[chunk]
-                if not isinstance(chunk.span.place, LocalFile):
+                if not isinstance(place := chunk.span.place, LocalFile):
                     self._unspool(chunk)
+                elif place in self._cold:
+                    linux.drop_cached(place.path, chunk.start, self._size(chunk))
 
-    def window(self, tensor: SourceTensor, rows: range) -> AbstractContextManager[Array]:
-        part = tensor.rows(rows)
-        if isinstance(tensor.place, LocalFile):
-            return mapping.window(part, tensor.place.path, part.offset)
-        return mapping.window(part, self._file(_span(tensor)), part.offset - tensor.offset)
+    def windows(self, tensor: SourceTensor, rows: range) -> mapping.Windows:
+        span = _span(tensor)
+        path = tensor.place.path if isinstance(tensor.place, LocalFile) else self._file(span)
+        return mapping.windows(tensor, rows, self._geometry.window, path, tensor.offset - span.offset)
 
     def close(self) -> None:
         self._stopping.set()
@@ -101,7 +103,7 @@ class Supply:
         for tensor, rows in wanted:
             if tensor and tensor.place is not self._spill:
                 part, span = tensor.rows(rows), _span(tensor)
-                first = part.offset - tensor.offset
+                first = part.offset - span.offset
                 chunks |= {Chunk(span, start): None for start in range(first - first % size, first + part.extent, size)}
         return iter(chunks)
 
@@ -121,17 +123,21 @@ class Supply:
                 file.write(data)
                 digest.update(data)
             file.flush()
-            if chunk.span.size > self._geometry.page_cache:  # dirty pages cannot be reclaimed in a hurry
+            if self._on_disk(chunk):
                 os.fdatasync(file.fileno())
         self._receipt(chunk).write_text(digest.hexdigest())
 
     def _unspool(self, chunk: Chunk) -> None:
         self._chunks_left[chunk.span] -= 1
         self._receipt(chunk).unlink()
-        if self._chunks_left[chunk.span]:
-            linux.punch_hole(self._file(chunk.span), chunk.start, self._size(chunk))
-        else:
+        if not self._chunks_left[chunk.span]:
             self._file(chunk.span).unlink()
+        elif self._on_disk(chunk):  # punching a hole in dirty pages can write them out first
+            linux.punch_hole(self._file(chunk.span), chunk.start, self._size(chunk))
+
+    def _on_disk(self, chunk: Chunk) -> bool:
+        """A tensor that memory has room for need never reach the disk. Dirty pages cannot be reclaimed in a hurry."""
+        return chunk.span.size > self._geometry.page_cache
 
     def _size(self, chunk: Chunk) -> int:
         return min(self._geometry.chunk, chunk.span.size - chunk.start)
@@ -154,4 +160,6 @@ def spool_bytes(plan: Plan) -> int:
 
 
 def _span(tensor: SourceTensor) -> Span:
+    if isinstance(tensor.place, LocalFile):
+        return Span(tensor.place, 0, tensor.place.size)
     return Span(tensor.place, tensor.offset, tensor.extent)

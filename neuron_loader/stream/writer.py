@@ -51,7 +51,7 @@ class Writer:
             for path in paths:
                 with opened(path, os.O_WRONLY) as fd:
                     os.fdatasync(fd)
-                    drop_cached(fd)
+                drop_cached(path)
 
     def _write_direct(self, path: Path, offset: int, view: memoryview) -> bool:
         if self._direct:

@@ -168,15 +168,17 @@ def test_a_source_that_changes_mid_run(change, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_a_source_that_shrinks_under_a_mapping_is_an_error_and_not_a_bus_error(tmp_path):
-    script = """
+@pytest.mark.parametrize("when", ["True", "target.strides[0] < target.strides[1]"], ids=["copying", "transposing"])
+def test_a_source_that_shrinks_under_a_mapping_is_an_error_and_not_a_bus_error(when, tmp_path):
+    script = f"""
 import os, sys
 from neuron_loader.cli.main import main
 from neuron_loader.stream.kernels import Kernels
 
 convert = Kernels.convert
 def truncating(self, source, target):
-    os.truncate(sys.argv[1], 0)
+    if {when}:
+        os.truncate(sys.argv[1], 0)
     convert(self, source, target)
 Kernels.convert = truncating
 main()
