@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 import threading
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -22,7 +23,7 @@ from unittest import mock
 
 import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
-from benchmarks.measure import cached_bytes, evict, measure, settle
+from benchmarks.measure import cached_bytes, evict, kept_cold, measure, settle
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.store.manifest import hash_range, is_prepared, read_manifest
@@ -116,7 +117,8 @@ def run(way, work, checksums):
         settle(work)
         command = [{SOURCE: source, OUT: out}.get(word, word) for word in way.command]
         places = {"HF_ENDPOINT": hub.url, "HF_HOME": f"{name}/hub", "NEURON_LOADER_CACHE": f"{name}/cache"}
-        figures = measure(command, scratch, {**places, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"})
+        with kept_cold(source) if REPO in command else nullcontext():
+            figures = measure(command, scratch, {**places, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"})
         files = {str(path.relative_to(out)): path for path in out.rglob("*.safetensors")}
         figures["bytes"] = sum(path.stat().st_size for path in files.values())
         figures["fetched"] = sum(size for *_, size in hub.sent) / sum(file.stat().st_size for file in source.iterdir())

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -13,12 +13,31 @@ import psutil
 SAMPLE_SECONDS = 0.25
 
 
-def evict(folder):
+def evict(folder, flush=True):
     """Drop a folder's files from the page cache. Unlike drop_caches, this needs no privileges."""
     for path in folder.rglob("*.safetensors"):
         with path.open("rb") as file:
-            os.fdatasync(file.fileno())
+            if flush:
+                os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def kept_cold(folder):
+    """For a loopback server's files. A real server's page cache would not take the client's RAM."""
+    ended = threading.Event()
+
+    def keep():
+        while not ended.wait(SAMPLE_SECONDS):
+            evict(folder, flush=False)
+
+    keeper = threading.Thread(target=keep)
+    keeper.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        keeper.join()
 
 
 def settle(work):
@@ -33,6 +52,7 @@ def measure(command, work, environment=None):
     with tempfile.NamedTemporaryFile("r") as report, tempfile.TemporaryFile("w+") as log:
         # GNU time, because a child of this process would inherit its ru_maxrss.
         timed = ["time", "-o", report.name, "-f", "%M %U %S", *map(str, command)]
+        before = psutil.disk_io_counters()
         began, timeline, ended = time.monotonic(), [], threading.Event()
         child = subprocess.Popen(timed, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
 
@@ -47,7 +67,7 @@ def measure(command, work, environment=None):
         status = child.wait()
         ended.set()
         subprocess.run(["sync", "-f", work], check=True)
-        seconds = time.monotonic() - began
+        seconds, after = time.monotonic() - began, psutil.disk_io_counters()
         sampler.join()
         if status:
             log.seek(0)
@@ -58,6 +78,8 @@ def measure(command, work, environment=None):
         "cpu": user + system,
         "peak_rss": peak * 1024,
         "peak_dirty": max((dirty for *_, dirty in timeline), default=0),
+        "disk_read": after.read_bytes - before.read_bytes,
+        "disk_written": after.write_bytes - before.write_bytes,
         "timeline": [(at, rss) for at, rss, _ in timeline],
     }
 
