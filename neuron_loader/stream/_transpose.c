@@ -66,15 +66,25 @@ SPECIALISED void one_by_one(Rows source, Rows target, Py_ssize_t height, Py_ssiz
             memcpy(from(target, column, row, size).start, from(source, row, column, size).start, size);
 }
 
+/* The processor cannot foresee so many rows at once. A prefetch past the end of the matrix does no harm. */
+SPECIALISED void prefetch_tile(Rows source, int size) {
+    for (int row = 0; row < LINE / size; row++) _mm_prefetch(from(source, row, 0, size).start, _MM_HINT_T1);
+}
+
+/* The last tile of a row or a column steps back to fit, and so writes some elements a second time. */
 SPECIALISED void matrix(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
     const int n = LINE / size;
-    const Py_ssize_t tiled_height = height - height % n, tiled_width = width - width % n;
-    for (Py_ssize_t row = 0; row < tiled_height; row += n) {
-        for (Py_ssize_t column = 0; column < tiled_width; column += n)
-            tile(from(source, row, column, size), from(target, column, row, size), size);
-        one_by_one(from(source, row, tiled_width, size), from(target, tiled_width, row, size), n, width % n, size);
+    if (height < n || width < n) {
+        one_by_one(source, target, height, width, size);
+        return;
     }
-    one_by_one(from(source, tiled_height, 0, size), from(target, 0, tiled_height, size), height % n, width, size);
+    for (Py_ssize_t top = 0; top < height; top += n) {
+        for (Py_ssize_t left = 0; left < width; left += n) {
+            const Py_ssize_t row = Py_MIN(top, height - n), column = Py_MIN(left, width - n);
+            prefetch_tile(from(source, row, column + 2 * n, size), size);
+            tile(from(source, row, column, size), from(target, column, row, size), size);
+        }
+    }
     _mm_sfence(); /* the disk and other threads must see those stores */
 }
 
