@@ -150,13 +150,13 @@ class Supply:
 
 
 def spool_bytes(plan: Plan) -> int:
-    """The most that the spool will hold: what one output reads, and what is fetched ahead of it."""
+    """The most that the spool will hold: what two outputs read as one gives way to the next, and what is ahead."""
     remote = [
         {_span(tensor) for tensor in output.split.tensors if not isinstance(tensor.place, LocalFile)}
         for output in plan.outputs
     ]
     sizes = [sum(span.size for span in spans) for spans in remote]
-    return min(sum(sizes), max(sizes) + _AHEAD)
+    return min(sum(sizes), sum(sorted(sizes)[-2:]) + _AHEAD)
 
 
 def _span(tensor: SourceTensor) -> Span:
