@@ -11,7 +11,7 @@ from neuron_loader.units import HUGE_PAGE, KiB, MiB, format_size, parse_size, ro
 READERS = 2
 
 _WINDOW = 2 * MiB
-_BAND_LEAST, _BAND_GOOD, _BAND_MOST = 2 * MiB, 8 * MiB, 32 * MiB
+_BAND_LEAST, _BAND_GOOD, _BAND_MOST = 2 * MiB, 16 * MiB, 32 * MiB  # small bands sweep a source more often
 _WORKER = 2 * MiB  # a worker's tiles, stack and padding, beside its band and its window
 _CONNECTIONS, _CONNECTION = 16, 768 * KiB
 _BOOKKEEPING = 6 * MiB  # threads, the journal, scales, and code that is first run once work has begun
