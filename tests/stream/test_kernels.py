@@ -1,5 +1,6 @@
 """The compiled transpose and the NumPy one write the same bytes, and no others."""
 
+import os
 import platform
 import shutil
 import sysconfig
@@ -25,7 +26,7 @@ OFFSETS = st.just(0) | st.integers(0, LINE)
 
 def test_the_transpose_is_compiled_wherever_it_can_be():
     """The build is optional, so a fault in it would otherwise pass unseen."""
-    compiler = shutil.which(sysconfig.get_config_var("CC").split()[0])
+    compiler = shutil.which(os.environ.get("CC", sysconfig.get_config_var("CC")).split()[0])
     if platform.machine() != "x86_64" or not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
         pytest.skip("needs x86-64, a C compiler and Python's headers")
     assert kernels.COMPILED
