@@ -49,9 +49,9 @@ class Way(NamedTuple):
     in_ram: bool = False
 
 
-def ours(*flags, model=SOURCE):
+def ours(*flags, model=SOURCE, program=("-m", "neuron_loader")):
     fixed = ["--layout", "tnx", "--for-vllm", "none", "--compile", "skip", "--out", OUT]
-    return [sys.executable, "-m", "neuron_loader", model, *fixed, *flags]
+    return [sys.executable, *program, model, *fixed, *flags]
 
 
 def peer(name, *flags):
@@ -59,18 +59,27 @@ def peer(name, *flags):
 
 
 COPY = ["cp", "-rL", SOURCE, OUT]
+DIRECT_COPY = (
+    'mkdir "$1" && cd "$0" && printf "%s\\n" *.safetensors | '
+    'xargs -P 4 -I {} dd if={} of="$1"/{} bs=16M iflag=direct oflag=direct'
+)
+NUMPY_ONLY = (
+    "import sys; sys.modules['neuron_loader.stream._transpose'] = None; from neuron_loader.cli.main import main; main()"
+)
 FROM_PRETRAINED = (
     "import sys, transformers as t; t.LlamaForCausalLM.from_pretrained(sys.argv[1], low_cpu_mem_usage=True)"
 )
 WAYS = {
     "ours": Way(ours()),
-    "cp": Way(COPY),
+    "dd": Way(["sh", "-c", DIRECT_COPY, SOURCE, OUT]),
     "ours, 128 MiB": Way(ours("--max-memory", "128MiB"), same_as="ours"),
-    "ours, 96 MiB": Way(ours("--max-memory", "96MiB"), same_as="ours"),
     "ours, tp 32": Way(ours("--tp", "32")),
     "ours, 2 layers": Way(ours(), "2 layers"),
-    "torch script": Way(peer("torch_script"), needs="torch", same_as="ours"),
+    "cp": Way(COPY),
     "torch script with Run:ai": Way(peer("torch_script", "--runai"), needs="runai_model_streamer", same_as="ours"),
+    "torch script": Way(peer("torch_script"), needs="torch", same_as="ours"),
+    "ours, NumPy only": Way(ours(program=("-c", NUMPY_ONLY)), same_as="ours"),
+    "ours, 96 MiB": Way(ours("--max-memory", "96MiB"), same_as="ours"),
     "ours, streamed": Way(ours(model=REPO), same_as="ours"),
     "download, then ours": Way(ours("--keep-download", model=REPO)),
     "ours, s8": Way(ours("--quantize", "s8")),
@@ -87,6 +96,8 @@ WAYS = {
 }
 RATIOS = [
     ("ours", "cp", "seconds"),
+    ("ours", "dd", "seconds"),
+    ("ours, NumPy only", "ours", "seconds"),
     ("torch script", "ours", "seconds"),
     ("torch script with Run:ai", "ours", "seconds"),
     ("TNx's own save", "ours, embedding on device", "seconds"),
@@ -164,13 +175,15 @@ def watch_writes(work, **keywords):
 
 
 def print_tables(results):
-    print("| way | checkpoint | seconds (range) | CPU seconds | peak RSS, MiB | peak dirty, MiB |\n" + "|---" * 6 + "|")
+    print("| way | checkpoint | seconds (range) | CPU seconds | peak RSS, MiB | peak dirty, MiB | GiB read, written |")
+    print("|---" * 7 + "|")
     for name, runs in results.items():
         seconds = [each["seconds"] for each in runs]
         rss, dirty = (max(each[key] for each in runs) / MiB for key in ("peak_rss", "peak_dirty"))
+        cpu, read, written = (median(each[key] for each in runs) for key in ("cpu", "disk_read", "disk_written"))
         print(
             f"| {name} | {WAYS[name].checkpoint} | {median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f}) "
-            f"| {median(each['cpu'] for each in runs):.1f} | {rss:.0f} | {dirty:.0f} |"
+            f"| {cpu:.1f} | {rss:.0f} | {dirty:.0f} | {read / GiB:.1f}, {written / GiB:.1f} |"
         )
     print("\n| ratio | of | median (range) |\n|---|---|---|")
     for first, second, key in RATIOS:
