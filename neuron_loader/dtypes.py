@@ -21,17 +21,33 @@ TYPES = {
 }
 """NumPy's name for each, and its size."""
 
+_FROM_ML_DTYPES = ("BF16", "F8_E4M3", "F8_E5M2")
+
 
 class _NumpyTypes(dict[str, np.dtype[Any]]):
-    """Filled on demand: importing ml_dtypes can take longer than the rest of a cache hit or a plan."""
+    """Filled on demand: importing ml_dtypes can take a second, and 8 MiB."""
 
     def __missing__(self, name: str) -> np.dtype[Any]:
-        import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
-
+        if name in _FROM_ML_DTYPES:
+            import_ml_dtypes()
         return self.setdefault(name, np.dtype(TYPES[name][0]))
 
 
 NUMPY = _NumpyTypes()
+
+
+def import_ml_dtypes() -> None:
+    import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
+
+
+def carrier(dtype: str) -> np.dtype[Any]:
+    """A type to move values in, which needs no ml_dtypes. Use `as_numbers` to read or set what it holds."""
+    return np.dtype([(dtype, f"V{itemsize(dtype)}")]) if dtype in _FROM_ML_DTYPES else NUMPY[dtype]
+
+
+def as_numbers(array: Array) -> Array:
+    """The same memory, in the type that its `carrier` stands for."""
+    return array.view(NUMPY[array.dtype.names[0]]) if array.dtype.names else array
 
 
 def itemsize(dtype: str) -> int:

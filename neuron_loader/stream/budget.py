@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass
 
+from neuron_loader.dtypes import import_ml_dtypes
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.memory import available_memory, current_rss, peak_rss
-from neuron_loader.layouts.plan import Plan
+from neuron_loader.layouts.plan import Output, Plan
 from neuron_loader.units import HUGE_PAGE, KiB, MiB, format_size, parse_size, round_up
 
 READERS = 2
@@ -58,6 +59,8 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))
     pieces = sum(len(output.ranks) for output in plan.outputs)
 
+    if any(map(_is_rounded, plan.outputs)):
+        import_ml_dtypes()  # a worker may need it, so the budget must count it
     used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
     fixed = used + _BOOKKEEPING + pieces * _PIECE + plan.nbytes // _BYTES_A_BYTE
     fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
@@ -85,3 +88,7 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
             f"Free or allow {format_size(needed - used - available)} more{lower}.",
         )
     return Geometry(workers, band, window, page_cache=(available - (needed - used)) // 2)
+
+
+def _is_rounded(output: Output) -> bool:
+    return output.dtype != "F32" and any(tensor.dtype != output.dtype for tensor in output.split.tensors)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.dtypes import Array, as_numbers, carrier
 from neuron_loader.layouts.matrix import Scheme
 from neuron_loader.layouts.plan import TILE
 
@@ -20,7 +20,7 @@ else:
 _TILE_ROWS, _TILE_ELEMENTS = 256, 128 * 1024
 _ROW_PADDING = 32  # rows that are a power of two apart would fight for the same cache lines
 
-_F32, _BF16, _F16 = NUMPY["F32"], NUMPY["BF16"], NUMPY["F16"]
+_F32, _BF16, _F16 = carrier("F32"), carrier("BF16"), carrier("F16")
 _INFINITY_BITS = {_F16: 0x7C00, _BF16: 0x7F80}
 
 
@@ -52,8 +52,8 @@ class Kernels:
         clip = scales.min() < np.finfo(np.float32).tiny
         for tile in _tiles(source):
             values = source[tile]
-            if scheme.rounded_to and NUMPY[scheme.rounded_to] not in (source.dtype, _F32):
-                values = self._cast(values, NUMPY[scheme.rounded_to])
+            if scheme.rounded_to and carrier(scheme.rounded_to) not in (source.dtype, _F32):
+                values = self._cast(values, carrier(scheme.rounded_to))
             wide = _scratch(self._wide, values.shape, _F32, 0)
             _widen(values, wide)
             apply(wide, factors[tile], out=wide)
@@ -62,7 +62,7 @@ class Kernels:
                 if clip:
                     np.clip(wide, -128, 127, out=wide)
             narrow = _scratch(self._narrow, wide.shape, target.dtype, 2 * _ROW_PADDING)
-            np.copyto(narrow, wide, casting="unsafe")
+            np.copyto(as_numbers(narrow), wide, casting="unsafe")
             _copy(narrow, target[tile])
 
     def largest(self, source: Array, axis: int) -> Array:
@@ -74,7 +74,7 @@ class Kernels:
             magnitudes = _scratch(self._wide, bits[tile].shape, bits.dtype, 0)
             np.bitwise_and(bits[tile], np.iinfo(bits.dtype).max >> 1, out=magnitudes)
             np.maximum(result[tile[axis]], magnitudes.max(axis=1 - axis), out=result[tile[axis]])
-        return result.view(source.dtype).astype(_F32)
+        return _widen(result.view(source.dtype), np.empty(result.shape, _F32))
 
     def _cast(self, source: Array, dtype: np.dtype[Any]) -> Array:
         result = _scratch(self._narrow, source.shape, dtype, _ROW_PADDING)
@@ -92,7 +92,7 @@ class Kernels:
 def narrow(source: Array, target: Array) -> None:
     """F32 to a 16-bit float, to the nearest and ties to even."""
     with np.errstate(all="ignore"):
-        np.copyto(target, source, casting="unsafe")
+        np.copyto(as_numbers(target), source, casting="unsafe")
         magnitudes = _bits(target) & 0x7FFF
         if magnitudes.max() >= _INFINITY_BITS[target.dtype]:
             lost = source[(magnitudes == _INFINITY_BITS[target.dtype]) & np.isfinite(source)]
@@ -128,7 +128,7 @@ def _widen(source: Array, target: Array) -> Array:
     if source.dtype == _BF16:  # three times faster than its own cast
         np.left_shift(_bits(source), 16, out=_bits(target), dtype=np.uint32)
     else:
-        target[...] = source
+        target[...] = as_numbers(source)
     return target
 
 
@@ -146,5 +146,5 @@ def _scratch(buffer: Array, shape: tuple[int, ...], dtype: np.dtype[Any], paddin
 
 
 def _bits(array: Array) -> Array:
-    """NumPy copies its own integers much faster than a type from another package."""
+    """NumPy copies its own integers much faster than a carrier."""
     return array.view(f"u{array.itemsize}")

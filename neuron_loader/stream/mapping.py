@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from neuron_loader.checkpoint.types import SourceChangedError, SourceTensor
-from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.dtypes import Array, carrier
 from neuron_loader.stream.linux import populate
 from neuron_loader.units import HUGE_PAGE, round_up
 
@@ -34,7 +34,7 @@ _earlier_action = ctypes.create_string_buffer(_SIGACTION_BYTES)
 
 def windows(tensor: SourceTensor, rows: range, size: int, path: Path, offset: int) -> Windows:
     """Some rows of `tensor`, which begins at `offset` in `path`, about `size` bytes at a time. Close it to stop."""
-    whole, dtype = tensor.rows(rows), NUMPY[tensor.dtype]
+    whole, dtype = tensor.rows(rows), carrier(tensor.dtype)
     offset += whole.offset - tensor.offset
     skew, strides = offset % HUGE_PAGE, [stride * dtype.itemsize for stride in tensor.strides]
     memory = _map(path, offset - skew, skew + whole.extent, tensor.place.name)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from neuron_loader.checkpoint.types import SourceTensor
-from neuron_loader.dtypes import NUMPY, Array
+from neuron_loader.dtypes import Array, as_numbers, carrier
 from neuron_loader.errors import InputError
 from neuron_loader.layouts.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
@@ -43,10 +43,10 @@ class Magnitudes:
         """For when every row has been included."""
         scheme, largest = self._scales.scheme, self._largest
         if scheme.rounded_to not in (None, "F32"):  # rounding keeps order, so the largest stays the largest
-            largest = np.empty(largest.shape, NUMPY[scheme.rounded_to])
+            largest = np.empty(largest.shape, carrier(scheme.rounded_to))
             with _naming(self._scales.tensor):
                 kernels.narrow(self._largest, largest)
-        result: Array = largest.astype(np.float32) / np.float32(scheme.limit)
+        result: Array = as_numbers(largest).astype(np.float32) / np.float32(scheme.limit)
         return np.maximum(result, np.float32(scheme.least_scale), out=result)
 
 
@@ -73,7 +73,7 @@ class Renderer:
             free = start + strip.nbytes * (1 + strip.tiled)
             results.append(self._buffer[start : start + strip.nbytes])
             raw = self._buffer[free - strip.nbytes : free]
-            matrix = raw.view(NUMPY[strip.dtype]).reshape(strip.height, strip.width)
+            matrix = raw.view(carrier(strip.dtype)).reshape(strip.height, strip.width)
             if strip.tiled:
                 tilings.append((matrix, results[-1].view(matrix.dtype), len(strip.rows)))
             if sum(len(block.rows) * len(block.columns) for block in strip.blocks) < matrix.size:
@@ -85,9 +85,9 @@ class Renderer:
                 if block.tensor:
                     copies.setdefault(block.tensor, []).append((block, target))
                 elif isinstance(block.source, Constant):
-                    target[0] = block.source.values[columns]
+                    as_numbers(target)[0] = block.source.values[columns]
                 elif isinstance(block.source, Scales):
-                    target[0] = magnitudes[block.source].scales[columns]
+                    as_numbers(target)[0] = magnitudes[block.source].scales[columns]
         for tensor, targets in copies.items():
             with _naming(tensor):
                 self._sweep(tensor, targets, magnitudes)

@@ -43,6 +43,7 @@ def run(*arguments):
     "flags",
     [
         ["--layout", "tnx", "--tp", "2"],
+        ["--layout", "tnx", "--tp", "2", "--dtype", "f16"],
         ["--layout", "tnx", "--tp", "32", "--quantize", "s8", "--neuron-config", '{"weight_tiling": true}'],
         ["--layout", "nxdi", "--tp", "2", "--quantize", "s8"],
     ],
@@ -57,6 +58,29 @@ def test_the_budget_holds(flags, size, one_layer_of_8b, tmp_path):
     result, peak = run(one_layer_of_8b, *flags, "--max-memory", size, "--out", tmp_path / "out")
     shutil.rmtree(result["path"])
     assert peak <= parse_size(size)
+
+
+IMPORTS_AT_FIT = """
+import atexit, sys
+from neuron_loader.cli.main import main
+from neuron_loader.stream import budget
+def say(): print("ml_dtypes" in sys.modules, file=open(sys.argv[-1] + ".txt", "a"))
+def available_memory(): say(); return 1 << 40
+budget.available_memory = available_memory
+atexit.register(say)
+main()
+"""
+
+
+@pytest.mark.parametrize("layout", ["tnx", "nxdi"])
+@pytest.mark.parametrize(
+    ("flags", "rounded"),
+    [([], False), (["--dtype", "f32"], False), (["--dtype", "f16"], True), (["--quantize", "s8"], True)],
+)
+def test_ml_dtypes_is_imported_only_for_rounding_and_before_the_budget_is_divided(layout, flags, rounded, tmp_path):
+    options = ["--layout", layout, *flags, "--compile", "skip", "--for-vllm", "none", "--out", tmp_path / "out"]
+    subprocess.run([sys.executable, "-c", IMPORTS_AT_FIT, save(tmp_path / "source"), *options], check=True)
+    assert (tmp_path / "out.txt").read_text().split() == [str(rounded)] * 2
 
 
 def test_too_little_memory_is_refused_with_the_figure_that_would_do(tmp_path, monkeypatch, private_cache):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neuron_loader.dtypes import NUMPY
+from neuron_loader.dtypes import carrier, itemsize
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
 from tests.support.checkpoints import CONFIG, contents, prepare, save
@@ -44,7 +44,7 @@ def among_noise(shape, dtype, offset, padding, seed):
 @pytest.mark.parametrize("dtype", ["I8", "BF16", "F32", "I64"])
 @given(height=SIDES, width=SIDES, offsets=st.tuples(OFFSETS, OFFSETS, OFFSETS, OFFSETS))
 def test_a_transpose_at_any_size_and_alignment(compiled, dtype, height, width, offsets):
-    dtype, bits = NUMPY[dtype], np.dtype(f"u{NUMPY[dtype].itemsize}")
+    dtype, bits = carrier(dtype), np.dtype(f"u{itemsize(dtype)}")
     source_memory, source_in = among_noise((height, width), bits, *offsets[:2], seed=1)
     memory, target_in = among_noise((width, height), bits, *offsets[2:], seed=2)
     expected = memory.copy()
