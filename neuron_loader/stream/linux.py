@@ -14,6 +14,7 @@ from neuron_loader.units import HUGE_PAGE
 
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _POPULATE_READ = 22
+_NO_WAIT = 8
 _PROBES = 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -77,7 +78,7 @@ def drop_cached(path: Path, offset: int = 0, size: int = 0) -> None:
 
 
 def _has_page(fd: int, offset: int) -> bool:
-    try:
-        return bool(os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT))
-    except OSError:
-        return False
+    """By way of the C library, since a Python that was built for an old one, as conda's is, lacks `os.RWF_NOWAIT`."""
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    return hasattr(_libc, "preadv2") and _libc.preadv2(fd, vector, 1, ctypes.c_int64(offset), _NO_WAIT) == 1

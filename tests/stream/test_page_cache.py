@@ -31,7 +31,8 @@ def test_a_source_that_was_not_cached_is_dropped_and_so_is_the_output(source, tm
     assert cached_bytes(out) < size_of(source) / 100
 
 
-def test_a_source_that_was_cached_stays_cached(source, tmp_path):
+def test_a_source_that_was_cached_stays_cached(source, tmp_path, monkeypatch):
+    monkeypatch.delattr("os.RWF_NOWAIT", raising=False)  # as in conda's Python
     for path in source.glob("*.safetensors"):
         path.read_bytes()
     prepare(source, out=tmp_path / "out")
