@@ -20,11 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import neuron_loader
-from neuron_loader.graphs.supervisor import Job, run_watched
+from neuron_loader.compiling.supervisor import Job, run_watched
 from neuron_loader.host.instances import device_files, find_instance
 from neuron_loader.host.memory import memory_limit, peak_rss
 from neuron_loader.host.packages import NEURON_FLOORS, installed_version
-from neuron_loader.runtime.reference.text import open_tokenizer
+from neuron_loader.reference.text import open_tokenizer
 from neuron_loader.units import format_duration, format_size
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

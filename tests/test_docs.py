@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from neuron_loader import UnsupportedError
-from neuron_loader.checkpoint.config import FAMILIES, normalise
-from neuron_loader.layouts import LAYOUTS, storage_of
+from neuron_loader.backends import LAYOUTS, storage_of
+from neuron_loader.families.config import FAMILIES, normalise
 from neuron_loader.settings import QUANTIZATIONS, Settings
 
 ROOT = Path(__file__).parent.parent

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from neuron_loader.api.options import settings_for
+from neuron_loader.backends.tnx import compile as tnx
+from neuron_loader.compiling.sets import Compiled, Request
+from neuron_loader.compiling.toolchain import find_toolchain
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.graphs import tnx
-from neuron_loader.graphs.sets import Compiled, Request
-from neuron_loader.graphs.toolchain import find_toolchain
 from neuron_loader.host.memory import available_memory
 from neuron_loader.paths import mark_used
+from neuron_loader.request.resolve import settings_for
 from neuron_loader.settings import Options, Settings
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder, open_folder
@@ -61,7 +61,7 @@ def compile_folder(
         mark_used(folder.path)
         if settings.layout == "tnx":
             return tnx.compile_graphs(request)
-        from neuron_loader.graphs import nxdi
+        from neuron_loader.backends.nxdi import compile as nxdi
 
         return nxdi.compile_graphs(request)
 

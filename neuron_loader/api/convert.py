@@ -12,7 +12,7 @@ from neuron_loader.checkpoint.companions import contents
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
-from neuron_loader.layouts.plan import Piece, Plan, header, offsets
+from neuron_loader.plans.outputs import Piece, Plan, header, offsets
 from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
 from neuron_loader.store.manifest import FileRecord, checksum, hash_range, size_fault
 from neuron_loader.store.publish import sync, write_synced

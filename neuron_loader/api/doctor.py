@@ -10,10 +10,10 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, cast
 
+from neuron_loader.doctor.checks import CHECKS
+from neuron_loader.doctor.logs import diagnose_log
+from neuron_loader.doctor.rules import Finding, in_order
 from neuron_loader.errors import InputError
-from neuron_loader.host.checks import CHECKS
-from neuron_loader.host.logs import diagnose_log
-from neuron_loader.host.rules import Finding, in_order
 from neuron_loader.terminal import printable
 
 

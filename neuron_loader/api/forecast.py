@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from neuron_loader.capacity.estimates import Stage
+from neuron_loader.capacity.fit import Shapes
 from neuron_loader.display import html_table
-from neuron_loader.host.estimates import Stage
-from neuron_loader.host.fit import Shapes
 from neuron_loader.settings import Settings
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_size

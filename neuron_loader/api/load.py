@@ -6,15 +6,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.api.compile import compile_folder, make_request
-from neuron_loader.api.options import settings_for
 from neuron_loader.api.prepare import prepare
+from neuron_loader.backends.tnx.compile import gathered, publish_set
+from neuron_loader.backends.tnx.trace import graphs_of
+from neuron_loader.compiling.sets import Request, can_add_sets, newest_settings
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, ToolchainError, explaining_os_errors
 from neuron_loader.events import Progress
-from neuron_loader.graphs.sets import Request, can_add_sets, newest_settings
-from neuron_loader.graphs.tnx import gathered, publish_set
-from neuron_loader.graphs.tnx.trace import graphs_of
 from neuron_loader.paths import mark_used
+from neuron_loader.request.resolve import settings_for
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder, is_prepared, open_folder
@@ -81,7 +81,7 @@ def load_folder(
         graphs = compile_folder(
             folder, settings, compile_memory=compile_memory, cached_only=cached_only, progress=progress
         )
-        from neuron_loader.runtime.nxdi import load_model
+        from neuron_loader.backends.nxdi.load import load_model
 
         return load_model(folder, settings, graphs.path)
 
@@ -89,8 +89,8 @@ def load_folder(
 def _load_tnx(request: Request) -> Any:
     """Nothing touches the device until the weights are known to fit the model and every NEFF is in hand."""
     try:
-        from neuron_loader.graphs.tnx.blueprint import plan_model
-        from neuron_loader.runtime.tnx.upload import match, upload
+        from neuron_loader.backends.tnx.blueprint import plan_model
+        from neuron_loader.backends.tnx.upload import match, upload
     except (ImportError, OSError) as error:
         raise ToolchainError(
             f"transformers-neuronx cannot be imported: {error}", "Run `neuron-prep doctor`."

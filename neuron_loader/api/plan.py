@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from neuron_loader.api.forecast import Degree, Forecast, Placement
-from neuron_loader.api.options import checked, resolve
+from neuron_loader.backends import make_plan
+from neuron_loader.capacity import fit
+from neuron_loader.capacity.estimates import Stage, count_parameters, estimate_stages
 from neuron_loader.checkpoint import Checkpoint, open_checkpoint
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress
-from neuron_loader.host import fit
-from neuron_loader.host.estimates import Stage, count_parameters, estimate_stages
 from neuron_loader.host.files import free_disk
 from neuron_loader.host.instances import INSTANCES, Instance, find_instance
-from neuron_loader.layouts import make_plan
-from neuron_loader.layouts.plan import Plan
 from neuron_loader.paths import cache_root
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.request.resolve import checked, resolve
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, DEFAULT_TP, Options, Settings
 from neuron_loader.units import format_size, parse_size
 

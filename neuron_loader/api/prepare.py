@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuron_loader.api.options import checked, resolve
+from neuron_loader.backends import LAYOUTS, make_plan, storage_of
+from neuron_loader.capacity.fit import check_fit
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Checkpoint, SourceChangedError
+from neuron_loader.compiling.toolchain import find_toolchain
 from neuron_loader.display import html_table, notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, ToolchainError, explaining_os_errors
 from neuron_loader.events import Event, Progress, note, warn
-from neuron_loader.graphs.toolchain import find_toolchain
-from neuron_loader.host.fit import check_fit
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.memory import peak_rss
-from neuron_loader.layouts import LAYOUTS, make_plan, storage_of
-from neuron_loader.layouts.modules import tied_copies
-from neuron_loader.layouts.plan import Plan
 from neuron_loader.paths import folder_name, key_of, mark_used, weights_dir
+from neuron_loader.plans.modules import tied_copies
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.request.resolve import checked, resolve
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
 from neuron_loader.store.manifest import MANIFEST, Folder, Manifest, open_folder
 from neuron_loader.store.publish import publish, require_ours, staging, tidy, write_synced

@@ -55,6 +55,6 @@ def _read_chunk(tensor: SourceTensor, raw: Array, start: int) -> None:
 
 
 def _to_torch(array: Array) -> Any:
-    from neuron_loader.runtime.torch_arrays import to_torch
+    from neuron_loader.torch_arrays import to_torch
 
     return to_torch(array)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_loader.api.convert import require_unchanged
+from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.companions import contents
 from neuron_loader.checkpoint.local import LocalFile
@@ -16,8 +17,7 @@ from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Event, Progress
-from neuron_loader.layouts import make_plan
-from neuron_loader.layouts.plan import header
+from neuron_loader.plans.outputs import header
 from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.store.entries import check_entry, entry_paths
 from neuron_loader.store.locks import in_use

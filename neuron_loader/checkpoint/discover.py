@@ -8,13 +8,13 @@ from pathlib import Path
 
 from neuron_loader.checkpoint import text
 from neuron_loader.checkpoint.companions import checked, companion_names
-from neuron_loader.checkpoint.config import normalise
 from neuron_loader.checkpoint.local import LocalFile, LocalFolder
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.torch_file import read_torch_file
 from neuron_loader.checkpoint.types import Checkpoint, Place, Repository, SourceTensor
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.events import Progress, warn
+from neuron_loader.families.config import normalise
 
 # In order of preference. transformers would take a single file before an index; `_read_index` says when that matters.
 _WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")

@@ -8,9 +8,9 @@ from functools import cached_property
 from threading import Event
 from typing import Any
 
-from neuron_loader.checkpoint.config import Architecture
 from neuron_loader.dtypes import itemsize
 from neuron_loader.errors import NeuronLoaderError
+from neuron_loader.families.config import Architecture
 
 
 class SourceChangedError(NeuronLoaderError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from neuron_loader.dtypes import import_ml_dtypes
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.memory import available_memory, current_rss, peak_rss
-from neuron_loader.layouts.plan import Output, Plan
+from neuron_loader.plans.outputs import Output, Plan
 from neuron_loader.units import HUGE_PAGE, KiB, MiB, format_size, parse_size, round_up
 
 READERS = 2

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import xxhash
 
 from neuron_loader.checkpoint.local import LocalFile
-from neuron_loader.layouts.matrix import Scales
-from neuron_loader.layouts.plan import Piece, Plan
+from neuron_loader.plans.matrix import Scales
+from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.mapping import surviving_truncation
 from neuron_loader.stream.render import Magnitudes, Renderer

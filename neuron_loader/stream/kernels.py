@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from neuron_loader.dtypes import Array, as_numbers, carrier
-from neuron_loader.layouts.matrix import Scheme
-from neuron_loader.layouts.plan import TILE
+from neuron_loader.plans.matrix import Scheme
+from neuron_loader.plans.outputs import TILE
 
 try:
     from neuron_loader.stream._transpose import transpose

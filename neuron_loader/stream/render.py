@@ -11,7 +11,7 @@ import numpy as np
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import Array, as_numbers, carrier
 from neuron_loader.errors import InputError
-from neuron_loader.layouts.matrix import Block, Constant, Quantized, Scales
+from neuron_loader.plans.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.mapping import Windows

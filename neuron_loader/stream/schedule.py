@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
 from neuron_loader.dtypes import itemsize
-from neuron_loader.layouts.matrix import Block, Matrix, Quantized, Scales, clip, stack
-from neuron_loader.layouts.plan import TILE, Output, Piece, Plan
+from neuron_loader.plans.matrix import Block, Matrix, Quantized, Scales, clip, stack
+from neuron_loader.plans.outputs import TILE, Output, Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.units import KiB
 

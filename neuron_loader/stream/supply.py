@@ -17,7 +17,7 @@ import xxhash
 
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Place, SourceTensor
-from neuron_loader.layouts.plan import Plan
+from neuron_loader.plans.outputs import Plan
 from neuron_loader.stream import linux, mapping
 from neuron_loader.stream.budget import READERS, Geometry
 from neuron_loader.stream.schedule import Task

@@ -3,7 +3,7 @@
 import json
 import os
 
-from neuron_loader.layouts.vllm_presets import buckets_for, neuron_config_for
+from neuron_loader.request.vllm_presets import buckets_for, neuron_config_for
 from neuron_loader.settings import Settings
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from neuron_loader.api.options import checked
 from neuron_loader.errors import InputError
+from neuron_loader.request.resolve import checked
 from neuron_loader.settings import Options
 
 VARIABLE = "NEURON_LOADER_OPTIONS"

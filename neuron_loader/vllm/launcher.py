@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from neuron_loader.api.prepare import prepare
+from neuron_loader.capacity.fit import check_fit
 from neuron_loader.errors import InputError, ToolchainError, UnsupportedError
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.host.fit import check_fit
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import install_command, installed_version
-from neuron_loader.layouts import vllm_presets as presets
+from neuron_loader.request import vllm_presets as presets
 from neuron_loader.settings import (
     DEFAULT_MAX_MEMORY,
     DEFAULT_MAX_MODEL_LEN,
@@ -22,7 +22,7 @@ from neuron_loader.settings import (
 )
 from neuron_loader.store.manifest import is_prepared, read_manifest
 from neuron_loader.vllm import arguments, extras, load_format
-from neuron_loader.vllm.launch import Launch
+from neuron_loader.vllm.command_line import Launch
 from neuron_loader.vllm.plugin import OFF_SWITCH, is_switched_off
 from neuron_loader.vllm.sizing import size_up
 from neuron_loader.vllm.translate import DTYPES

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from neuron_loader.api.options import resolve, settings_for
+from neuron_loader.backends import make_plan
+from neuron_loader.capacity import fit
 from neuron_loader.checkpoint import open_checkpoint
-from neuron_loader.checkpoint.config import Architecture
-from neuron_loader.host import fit
+from neuron_loader.families.config import Architecture
 from neuron_loader.host.instances import Instance
-from neuron_loader.layouts import make_plan
-from neuron_loader.layouts.plan import HOST_EMBEDDING
+from neuron_loader.plans.outputs import HOST_EMBEDDING
+from neuron_loader.request.resolve import resolve, settings_for
 from neuron_loader.settings import Options, Settings
 from neuron_loader.store.manifest import Folder, is_prepared, open_folder
 

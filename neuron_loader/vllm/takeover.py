@@ -11,12 +11,12 @@ from huggingface_hub import constants as hub
 
 from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
+from neuron_loader.capacity.fit import check_fit
 from neuron_loader.errors import InputError, UnsupportedError, explaining_os_errors
 from neuron_loader.events import Progress, note
-from neuron_loader.host.fit import check_fit
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import installed_version
-from neuron_loader.layouts.vllm_presets import NO_DEVICE_SAMPLING
+from neuron_loader.request.vllm_presets import NO_DEVICE_SAMPLING
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options
 from neuron_loader.store.manifest import GRAPHS, is_prepared, open_folder
 from neuron_loader.vllm.extras import read_extras

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.errors import UnsupportedError
-from neuron_loader.layouts.vllm_presets import neuron_config_for
+from neuron_loader.request.vllm_presets import neuron_config_for
 from neuron_loader.settings import Options, Settings
 
 DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}

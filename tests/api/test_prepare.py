@@ -7,7 +7,7 @@ import pytest
 
 import neuron_loader
 from neuron_loader import InputError, MismatchError, VerificationError
-from neuron_loader.api.options import settings_for
+from neuron_loader.request.resolve import settings_for
 from neuron_loader.store.manifest import open_folder
 from tests.support.cases import source_of
 from tests.support.checkpoints import CONFIG, contents, decode, prepare, save, weights

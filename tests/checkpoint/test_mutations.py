@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from neuron_loader import NeuronLoaderError
-from neuron_loader.api.options import resolve
+from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
-from neuron_loader.layouts import make_plan
+from neuron_loader.request.resolve import resolve
 from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
 from neuron_loader.store.manifest import open_folder
 from neuron_loader.units import parse_size

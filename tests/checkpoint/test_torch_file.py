@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import neuron_loader
-from neuron_loader.runtime.torch_arrays import to_torch
+from neuron_loader.torch_arrays import to_torch
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
 from tests.support.geometry import TINY, TINY_AND_TIGHT, using
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import neuron_loader
-from neuron_loader.api.options import settings_for
-from neuron_loader.graphs.sets import newest_settings
+from neuron_loader.compiling.sets import newest_settings
+from neuron_loader.request.resolve import settings_for
 from neuron_loader.store import entries, manifest
 from neuron_loader.store.inventory import list_items
 

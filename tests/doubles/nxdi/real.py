@@ -107,7 +107,7 @@ def generate(folder, tp, prompt_ids, count, rank_file):
 
 def describe(*arguments):
     """Takes the place of the function of this name in `graphs.nxdi.child`."""
-    from neuron_loader.graphs.nxdi import child
+    from neuron_loader.backends.nxdi import child
 
     replace_device_packages()
     return child.describe(*arguments)
@@ -115,7 +115,7 @@ def describe(*arguments):
 
 def compile_model(*arguments):
     """Likewise, with a tracer that gives a module with no graphs, which only keeps the weights that it is given."""
-    from neuron_loader.graphs.nxdi import child
+    from neuron_loader.backends.nxdi import child
 
     replace_device_packages()
     import torch
@@ -140,7 +140,7 @@ def compile_model(*arguments):
 
 def load(path, graphs):
     """The class that `load_model` returns, and the number of tensors that each rank of the device was given."""
-    from neuron_loader.runtime.nxdi import load_model
+    from neuron_loader.backends.nxdi.load import load_model
     from neuron_loader.store.manifest import open_folder
 
     folder = open_folder(path)

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from neuron_loader.runtime.reference import open_model
+from neuron_loader.reference import open_model
 
 
 class ReferenceDevice:

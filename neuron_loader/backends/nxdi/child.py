@@ -1,0 +1,64 @@
+"""The two jobs that run NxD Inference itself. Each has a watched process of its own, and may leave it in any state."""
+
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from neuron_loader.backends.nxdi.application import build, model_class
+from neuron_loader.backends.nxdi.signature import Signature
+
+# The first would make the graphs expect rewritten rank files, and the second would trace for the CPU.
+_HARMFUL_VARIABLES = ("NXD_LAYOUT_TRANSFORMATION_OPTIONS", "NXD_CPU_MODE")
+
+
+def describe(config_folder: Path, keywords: dict[str, Any], out: Path) -> Signature:
+    """Have NxDI write its neuron_config.json into `out`, and return the weights that one rank of its model takes."""
+    import torch
+    from neuronx_distributed.parallel_layers.parallel_state import initialize_model_parallel
+    from neuronx_distributed.trace.mock_torchdist import mock_distributed
+    from neuronx_distributed.utils.model_utils import init_on_device
+
+    model = _model(config_folder, keywords)
+    model.config.save(str(out))
+    tp = model.neuron_config.tp_degree
+    with mock_distributed(world_size=tp), init_on_device(torch.device("meta"), force_custom_init_on_device=True):
+        torch.distributed.init_process_group(backend="xla", rank=0, world_size=tp)
+        initialize_model_parallel(tp, skip_collective_init=True, lnc_size=model.neuron_config.logical_nc_config)
+        instance = model.models[0].get_model_instance()
+        instance.load_module()
+    return {
+        name: f"{str(weight.dtype).removeprefix('torch.')} {list(weight.shape)}"
+        for name, weight in instance.module.named_parameters()
+        if not name.startswith("kv_mgr.")
+    }
+
+
+def compile_model(config_folder: Path, keywords: dict[str, Any], compiler_flags: str, out: Path) -> None:
+    """Trace and compile every graph into `out`/model.pt."""
+    model = _model(config_folder, keywords)
+    for submodel in model.models:
+        submodel.compiler_args += f" {compiler_flags}"
+    _compile_one_at_a_time()
+    model.compile(str(out))
+
+
+def _model(config_folder: Path, keywords: dict[str, Any]) -> Any:
+    for name in _HARMFUL_VARIABLES:
+        os.environ.pop(name, None)
+    config = json.loads((config_folder / "config.json").read_bytes())
+    return build(model_class(config, keywords["seq_len"]), config_folder, keywords)
+
+
+def _compile_one_at_a_time() -> None:
+    """NxD starts a compiler for every bucket at once, from a pool of threads, and has no setting for it."""
+    from neuronx_distributed.trace import model_builder
+
+    compile_graph, turn = model_builder.neuron_xla_compile, threading.Lock()
+
+    def compile_in_turn(*arguments: Any, **keywords: Any) -> Any:
+        with turn:
+            return compile_graph(*arguments, **keywords)
+
+    model_builder.neuron_xla_compile = compile_in_turn

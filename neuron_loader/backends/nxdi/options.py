@@ -1,0 +1,131 @@
+"""Which of NxD Inference's options change its stored weights, and which requests it cannot run correctly."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from neuron_loader.backends.keywords import Only, Rule, check_keywords
+from neuron_loader.errors import UnsupportedError
+from neuron_loader.families.config import Architecture
+from neuron_loader.plans import heads as arrange
+from neuron_loader.plans.heads import Heads
+from neuron_loader.settings import TORCH_DTYPES, Settings
+
+LIBRARY = "NxD Inference"
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+
+_GRAPHS_ONLY = """
+    allow_input_truncation apply_seq_ids_mask async_mode attention_dtype attn_kernel_enabled batch_size
+    bucket_n_active_tokens buckets capacity_factor cc_pipeline_tiling_factor context_encoding_buckets ctx_batch_size
+    disable_argmax_kernel disable_kv_cache_tiling disable_numeric_cc_token dma_order_config enable_bucketing
+    enable_cte_modular_flow enable_output_completion_notifications enable_spill_reload_dge flash_decoding_enabled
+    is_block_kv_layout is_continuous_batching is_prefix_caching k_cache_transposed kv_cache_batch_size
+    kv_cache_padding_size kv_cache_quant kv_quant_config layer_boundary_markers lm_head_pad lm_head_pad_alignment_size
+    local_ranks_size logical_nc_config max_batch_size max_context_length max_length max_new_tokens
+    moe_mask_padded_tokens n_active_tokens n_positions on_device_sampling_config output_logits pa_block_size
+    pa_num_blocks padding_side prefix_buckets quantized_checkpoints_path return_expert_index return_router_logits
+    rpl_reduce_dtype scratchpad_page_size seq_len seq_len_threshold_for_cc_tiling sequence_parallel_enabled
+    skip_sharding skip_warmup spec_batch_size speculation_length start_rank_id switch_cc target tkg_batch_size
+    token_generation_batches token_generation_buckets use_index_calc_kernel weight_gather_seq_len_threshold
+    weights_to_skip_layout_optimization windowed_context_encoding_size
+"""
+_MUST_BE_ONE = "attention_dp_degree cp_degree ep_degree mlp_cp_degree moe_ep_degree moe_tp_degree pp_degree"
+_MUST_BE_OFF = """
+    attn_block_cte_nki_kernel_enabled attn_block_tkg_nki_kernel_enabled attn_tkg_builtin_kernel_enabled
+    attn_tkg_nki_kernel_enabled enable_eagle_speculation enable_fused_speculation fused_rmsnorm_skip_gamma is_eagle3
+    is_eagle_draft is_full_model_shuffled is_medusa is_mxfp4_compute mlp_kernel_enabled mlp_tkg_nki_kernel_enabled
+    moe_fused_nki_kernel_enabled on_cpu out_proj_kernel_enabled qk_layernorm qkv_cte_nki_kernel_fuse_rope
+    qkv_kernel_enabled qkv_nki_kernel_enabled quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled
+"""
+_MUST_BE_ABSENT = """
+    activation_quantization_type blockwise_matmul_config chunked_prefill_config hybrid_sharding_config lora_config
+    padded_hidden_size padded_intermediate_size quantization_block_axis quantization_block_size router_config
+    token_tree_config
+"""
+
+KEYWORDS: dict[str, Rule] = {
+    **dict.fromkeys(("fused_qkv", "vocab_parallel", "quantized"), bool),
+    "quantization_type": Only("per_channel_symmetric"),
+    "quantization_dtype": Only("int8"),
+    "modules_to_not_convert": list,
+    **dict.fromkeys(("tp_degree", "world_size"), int),
+    "torch_dtype": tuple(TORCH_DTYPES.values()),
+    **dict.fromkeys(_GRAPHS_ONLY.split(), object),
+    **dict.fromkeys(_MUST_BE_ONE.split(), Only(1)),
+    **dict.fromkeys(_MUST_BE_OFF.split(), Only(False)),
+    **dict.fromkeys(_MUST_BE_ABSENT.split(), Only(None)),
+    **dict.fromkeys(("glu_mlp", "save_sharded_checkpoint"), Only(True)),
+    "cast_type": Only("config"),
+}
+
+
+def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    model, given = Architecture.of(config), settings.neuron_config
+    check_keywords(given, KEYWORDS, LIBRARY)
+    for cause, remedy in _refusals(config, model, settings):
+        raise UnsupportedError(f"{cause}.", f"{remedy}.")
+
+    facts = {
+        "fused_qkv": given.get("fused_qkv"),
+        "vocab_parallel": given.get("vocab_parallel") and model.family == "llama",  # the others ignore it
+        "ranks": settings.ranks and list(settings.ranks),
+    }
+    if settings.quantize:
+        # NxD Inference would quantise a tied head to zeros, so it is told to leave that one alone.
+        unconverted = {*(given.get("modules_to_not_convert") or ()), *(["lm_head"] if model.tied else ())}
+        facts |= {
+            "quantized": True,
+            "quantization_type": "per_channel_symmetric",
+            "quantization_dtype": "int8",
+            "modules_to_not_convert": sorted(unconverted),
+        }
+    return facts
+
+
+def heads(model: Architecture, settings: Settings) -> Heads:
+    if settings.tp % model.kv_heads == 0:
+        return arrange.one_kv_head_a_rank(model, settings.tp)
+    if model.kv_heads % settings.tp == 0:
+        return Heads(arrange.as_stored(model.heads), arrange.as_stored(model.kv_heads))
+    # The model expects this, although the library's own sharder fails on it unless the heads are ungrouped.
+    return arrange.one_kv_head_each(model, settings.tp)
+
+
+def assumed(model: Architecture) -> dict[str, tuple[object, ...]]:
+    """The values of config fields that the library's graphs take for granted."""
+    values: dict[str, tuple[object, ...]] = {"partial_rotary_factor": (1,), "use_sliding_window": (False,)}
+    values["rope_scaling"] = ("default", "llama3") if model.family == "llama" else ("default",)
+    if model.family in ("qwen2", "mistral", "mixtral"):
+        values["head_dim"] = (model.even_head_dim,)
+    if model.family == "qwen3_moe":
+        values |= {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+    return values
+
+
+def _refusals(config: Mapping[str, Any], model: Architecture, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Causes and remedies, for requests on which the library fails or silently builds a wrong model."""
+    tp, family, given = settings.tp, model.family, settings.neuron_config
+    for name, flag, value in (
+        ("tp_degree", "--tp", tp),
+        ("world_size", "--tp", tp),
+        ("torch_dtype", "--dtype", TORCH_DTYPES[settings.dtype]),
+    ):
+        if given.get(name) not in (None, value):
+            yield f"--neuron-config has {name} = {given[name]}, but {flag} makes it {value}", "Leave it out"
+    if not all(isinstance(name, str) for name in given.get("modules_to_not_convert") or ()):
+        yield "--neuron-config: modules_to_not_convert holds something other than names", 'Write it like ["lm_head"]'
+    if given.get("fused_qkv") and family in ("mistral", "mixtral"):
+        yield f"{LIBRARY} has no fused_qkv for {family}", "Leave it out"
+    if config.get("mlp_bias") and model.mlp % tp:
+        yield f"{LIBRARY} cannot pad the biases of an MLP of {model.mlp} for --tp {tp}", "Choose a --tp that divides it"
+    if settings.quantize not in (None, "s8"):
+        yield f"--quantize {settings.quantize} is not supported for {LIBRARY}", "Use --quantize s8"
+    if settings.quantize and (model.experts or family == "qwen2" or config.get("attention_bias")):
+        yield f"--quantize: {LIBRARY} cannot quantise a model with experts or attention biases", "Leave it out"
+    if model.experts:
+        if model.tied:
+            yield f"{LIBRARY} cannot run a {family} model with tie_word_embeddings", "Use an untied model"
+        for name, size in (("vocabulary", model.vocab), ("hidden size", model.hidden), ("expert width", model.mlp)):
+            if size % tp:
+                yield f"{LIBRARY} needs --tp to divide a {family} model's {name}, {size}", "Change --tp"
+    if family == "mixtral" and (config.get("sliding_window") or settings.max_model_len) < settings.max_model_len:
+        yield f"{LIBRARY} ignores Mixtral's sliding_window", f"Set --max-model-len {config['sliding_window']} or less"

@@ -1,0 +1,72 @@
+"""Finds each part of the model in NxD Inference's files, where one file holds a rank of every layer."""
+
+from dataclasses import dataclass
+
+from neuron_loader.reference.attention import Attention, Heads
+from neuron_loader.reference.model import Layer, Model
+from neuron_loader.reference.parts import Embedding, Experts, Linear, Mixture, Mlp, Norm
+from neuron_loader.reference.recipe import Recipe
+from neuron_loader.reference.stored import Tensors
+from neuron_loader.store.manifest import Folder
+
+
+def assemble(folder: Folder, recipe: Recipe) -> Model:
+    ranks = [
+        _Rank(Tensors.read(folder.path / f"weights/tp{rank}_sharded_checkpoint.safetensors"), rank, recipe)
+        for rank in range(folder.manifest.settings.tp)
+    ]
+    # Only an embedding that is cut by vocabulary needs to know its rank.
+    cut_by_row = ranks[0].tensors.find("embed_tokens.rank_util.rank") is not None
+    tokens = Embedding([rank.tensors.get("embed_tokens.weight") for rank in ranks], recipe.hidden, cut_by_row)
+    layers = [_layer(ranks, f"layers.{index}", recipe) for index in range(recipe.layers)]
+    return Model(recipe, tokens, layers, [(rank.norm("norm"), rank.linear("lm_head")) for rank in ranks])
+
+
+@dataclass(frozen=True)
+class _Rank:
+    tensors: Tensors
+    rank: int
+    recipe: Recipe
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.tensors.get(f"{name}.weight"), self.recipe.epsilon)
+
+    def linear(self, name: str, summed: bool = False) -> Linear:
+        """Where the ranks' results are `summed`, each has the whole bias and NxDI adds it once, after the sum."""
+        bias = None if summed and self.rank else self.tensors.find(f"{name}.bias")
+        return Linear(self.tensors.get(f"{name}.weight"), scale=self.tensors.find(f"{name}.scale"), bias=bias)
+
+
+def _layer(ranks: list[_Rank], layer: str, recipe: Recipe) -> Layer:
+    attention = Attention([_heads(rank, layer) for rank in ranks], recipe.head_dim, recipe.frequencies, recipe.window)
+    mlp = _mixture if recipe.experts_per_token else _mlp
+    mlps = [(rank.norm(f"{layer}.post_attention_layernorm"), mlp(rank, f"{layer}.mlp")) for rank in ranks]
+    return Layer(attention, mlps)
+
+
+def _heads(rank: _Rank, layer: str) -> Heads:
+    prefix = f"{layer}.self_attn"
+    names = ("Wqkv",) if rank.tensors.find(f"{prefix}.qkv_proj.Wqkv.weight") else ("q_proj", "k_proj", "v_proj")
+    qkv = [rank.linear(f"{prefix}.qkv_proj.{name}") for name in names]
+    out = rank.linear(f"{prefix}.o_proj.o_proj", summed=True)
+    head_norms = None
+    if rank.recipe.family in ("qwen3", "qwen3_moe"):
+        head_norms = rank.norm(f"{prefix}.q_layernorm"), rank.norm(f"{prefix}.k_layernorm")
+    return Heads(rank.norm(f"{layer}.input_layernorm"), qkv, out, head_norms)
+
+
+def _mlp(rank: _Rank, prefix: str) -> Mlp:
+    ins = [rank.linear(f"{prefix}.gate_proj"), rank.linear(f"{prefix}.up_proj")]
+    return Mlp(ins, rank.linear(f"{prefix}.down_proj", summed=True), rank.recipe.activation)
+
+
+def _mixture(rank: _Rank, prefix: str) -> Mixture:
+    gate_up = rank.tensors.get(f"{prefix}.expert_mlps.mlp_op.gate_up_proj.weight")
+    down = rank.tensors.get(f"{prefix}.expert_mlps.mlp_op.down_proj.weight")
+
+    def expert(index: int) -> Experts:
+        ins, out = Linear(gate_up.item(index), transposed=True), Linear(down.item(index), transposed=True)
+        return Experts([index], Mlp([ins], out, rank.recipe.activation))
+
+    experts = [expert(index) for index in range(down.shape[0])]
+    return Mixture(rank.linear(f"{prefix}.router.linear_router"), experts, rank.recipe.experts_per_token)

@@ -1,0 +1,91 @@
+"""Finds each part of the model in transformers-neuronx's files, where one file holds a layer for all ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from neuron_loader.reference.attention import Attention, Heads
+from neuron_loader.reference.model import Layer, Model
+from neuron_loader.reference.parts import Embedding, Experts, Linear, Mixture, Mlp, Norm
+from neuron_loader.reference.recipe import Recipe
+from neuron_loader.reference.stored import Stored, Tensors
+from neuron_loader.store.manifest import Folder
+
+
+def assemble(folder: Folder, recipe: Recipe) -> Model:
+    def ranks_of(name: str) -> list[_Rank]:
+        tensors = Tensors.read(folder.path / f"{name}.safetensors")
+        return [_Rank(tensors, rank, recipe) for rank in range(folder.manifest.settings.tp)]
+
+    options = folder.manifest.storage
+    layers = [_layer(ranks_of(f"decoder_layer_{index}"), recipe, options) for index in range(recipe.layers)]
+    ranks = ranks_of("DecoderLMHead")
+    heads = [(rank.norm("ln_f"), rank.linear("lm_head")) for rank in ranks]
+
+    def embedding(slot: int, *host_names: str) -> Embedding:
+        if ranks[0].find(f"pre_layer_parameter{slot}"):
+            # An embedding that is cut by vocabulary comes after a slot that tells each rank its number.
+            cut_by_row = bool(options.get("sequence_parallel_norm"))
+            name = f"pre_layer_parameter{slot + 1 if cut_by_row else slot}"
+            return Embedding([rank.get(name) for rank in ranks], recipe.hidden, cut_by_row)
+        host = Tensors.read(folder.path / "host_embedding.safetensors")
+        return Embedding([host.ending_in(*host_names)], recipe.hidden)
+
+    positions = embedding(1, "wpe.weight") if recipe.family == "gpt2" else None
+    return Model(recipe, embedding(0, "embed_tokens.weight", "wte.weight"), layers, heads, positions)
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """One rank's view of a file."""
+
+    tensors: Tensors
+    rank: int
+    recipe: Recipe
+
+    def get(self, name: str) -> Stored:
+        return self.tensors.get(f"{name}*{self.rank}")
+
+    def find(self, name: str) -> Stored | None:
+        return self.tensors.find(f"{name}*{self.rank}")
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.get(f"{name}_weight"), self.recipe.epsilon, self.find(f"{name}_bias"))
+
+    def linear(self, name: str, transposed: bool = True) -> Linear:
+        return Linear(self.get(f"{name}_weight"), transposed, self.find(f"{name}_scales"), self.find(f"{name}_bias"))
+
+    def extra(self, slot: int, transposed: bool = True) -> Linear:
+        """A matrix in a numbered slot. The next slot holds its scales, or an empty tensor."""
+        scale = self.find(f"extra_parameter{slot + 1}")
+        return Linear(self.get(f"extra_parameter{slot}"), transposed, scale if scale and scale.shape[0] else None)
+
+
+def _layer(ranks: list[_Rank], recipe: Recipe, options: Mapping[str, Any]) -> Layer:
+    # A square matrix does not show which way round it is, so that much comes from the options.
+    out_transposed = recipe.family == "llama" and bool(options.get("attn_output_transposed"))
+    if recipe.family == "gpt2":
+        down_transposed = options.get("attention_layout") == "BSH"
+    else:
+        down_transposed = recipe.family == "llama" and bool(options.get("mlp_out_weight_transpose"))
+    heads = [_heads(rank, out_transposed) for rank in ranks]
+    mlps = [(rank.norm("pre_mlp_ln"), _mlp(rank, down_transposed)) for rank in ranks]
+    return Layer(Attention(heads, recipe.head_dim, recipe.frequencies, recipe.window), mlps)
+
+
+def _heads(rank: _Rank, out_transposed: bool) -> Heads:
+    names = ("attn_q", "attn_k", "attn_v") if rank.find("attn_k_weight") else ("attn_q",)
+    return Heads(rank.norm("pre_attn_ln"), [*map(rank.linear, names)], rank.linear("attn_out", out_transposed))
+
+
+def _mlp(rank: _Rank, down_transposed: bool) -> Mlp | Mixture:
+    recipe = rank.recipe
+    if recipe.experts_per_token:
+        ids = rank.get("extra_parameter0").read().astype(int).tolist()
+        joined = Mlp([rank.extra(2), rank.extra(6)], rank.extra(4, transposed=False), recipe.activation)
+        router = Linear(rank.get("extra_parameter1"), transposed=True)
+        return Mixture(router, [Experts(ids, joined)], recipe.experts_per_token)
+    if rank.find("mlp_in_weight"):
+        out = rank.linear("mlp_out", down_transposed)
+        return Mlp([rank.linear("mlp_in")], out, recipe.activation, gated=recipe.family != "gpt2")
+    return Mlp([rank.extra(0), rank.extra(2)], rank.extra(4, down_transposed), recipe.activation)

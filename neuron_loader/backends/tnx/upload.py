@@ -1,0 +1,127 @@
+"""Matches a planned model with a prepared folder, and then puts the folder's tensors on the device one at a time."""
+
+import math
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers_neuronx as tnx
+
+from neuron_loader.backends.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
+from neuron_loader.backends.tnx.embedding import DiskEmbedding
+from neuron_loader.backends.tnx.patches import Placeholder
+from neuron_loader.backends.tnx.release_0_10 import as_stored
+from neuron_loader.backends.tnx.tensors import Stored, as_tensor, stored_tensors
+from neuron_loader.errors import MismatchError
+from neuron_loader.events import Event, Progress
+from neuron_loader.families import FAMILIES
+from neuron_loader.plans.outputs import HOST_EMBEDDING
+from neuron_loader.store.manifest import Folder
+
+# A folder may hold these for the library's own loader. We let the library make them, for the batch size at hand.
+_SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_tokens"}
+
+
+@dataclass(frozen=True)
+class Weight:
+    ranks: Sequence[Stored]
+    adapt: Callable[[Any], Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.ranks)
+
+    def shards(self) -> list[Any]:
+        return [self.adapt(stored.mapped()) for stored in self.ranks]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where each of a model's weights will come from."""
+
+    device: Mapping[Placeholder, Weight]
+    host: Mapping[str, Stored]
+    """By the parameter's name in the library's `chkpt_model`."""
+    token_embedding: str
+    """The one among those that is too large to hold."""
+
+
+def match(model: Any, folder: Folder) -> Binding:
+    """Account for every tensor that the model needs and every one that the folder has, from headers alone."""
+    files = [name for name, record in folder.manifest.files.items() if record.tensors]
+    unused = {(file, name): stored for file in files for name, stored in stored_tensors(folder, file).items()}
+    tp, family = folder.manifest.settings.tp, FAMILIES[folder.config["model_type"]]
+
+    def take(file: str, name: str, shape: Sequence[int], dtype: Any = None) -> Stored:
+        stored = unused.pop((file, name), None)
+        if stored is None or stored.shape != tuple(shape) or dtype not in (None, stored.dtype):
+            found = f"it is {stored.dtype} {list(stored.shape)}" if stored else "there is none"
+            raise _mismatch(folder, f"needs {name} in {file} as {dtype or 'any float'} {list(shape)}, and {found}")
+        return stored
+
+    device = {}
+    for file, name, placeholder in named_placeholders(model):
+        if placeholder.shards is not None:
+            for rank in range(tp):
+                unused.pop((file, f"{name}*{rank}"), None)
+            continue
+        shape, adapt = as_stored(model, folder, name, tuple(placeholder.shape))
+        ranks = [take(file, f"{name}*{rank}", shape, placeholder.dtype) for rank in range(tp)]
+        device[placeholder] = Weight(ranks, adapt)
+
+    host = {}
+    if not model.neuron_config.on_device_embedding:
+        for name, parameter in model.chkpt_model.named_parameters():
+            short = name.removeprefix(family.prefix)  # it keeps its checkpoint's name, which may be this one
+            if short.rpartition(".")[0] in (family.embedding, family.positions, family.embedding_norm):
+                host[name] = take(HOST_EMBEDDING, short if (HOST_EMBEDDING, short) in unused else name, parameter.shape)
+
+    for (file, name), stored in unused.items():
+        if stored.nbytes and name.partition("*")[0] not in _SAMPLING:
+            raise _mismatch(folder, f"has no place for {name} in {file}")
+    return Binding(device, host, f"{family.prefix}{family.embedding}.weight")
+
+
+def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
+    """Fill the model. The host holds one tensor, for all ranks, at a time."""
+    for name, stored in binding.host.items():
+        _place_on_host(model, name, stored, on_disk=name == binding.token_embedding)
+    tnx.ops.init()
+    on_device = {}
+    done, total = 0, sum(weight.nbytes for weight in binding.device.values())
+    for placeholder, weight in binding.device.items():
+        on_device[placeholder] = tnx.ops.parallel_to_nc(weight.shards())
+        done += weight.nbytes
+        if progress:
+            progress(Event("progress", "Loading", done, total))
+    for placeholder in cache_placeholders(model):
+        on_device[placeholder] = tnx.ops.parallel_to_nc([_zeros(placeholder)] * model.config.tp_degree)
+    for _, _, placeholder in named_placeholders(model):
+        if placeholder.shards is not None:
+            on_device[placeholder] = tnx.ops.parallel_to_nc(placeholder.shards)
+    replace_placeholders(model, on_device.__getitem__)
+
+
+def _place_on_host(model: Any, name: str, stored: Stored, *, on_disk: bool) -> None:
+    parent, module, attribute = name.rsplit(".", 2)
+    owner = model.chkpt_model.get_submodule(parent)
+    if on_disk:
+        setattr(owner, module, DiskEmbedding(stored))
+    else:
+        values = stored.mapped().to(torch.float32, copy=True)
+        setattr(getattr(owner, module), attribute, torch.nn.Parameter(values, requires_grad=False))
+
+
+def _zeros(placeholder: Placeholder) -> Any:
+    """Private pages that are only ever read all share the kernel's one page of zeros."""
+    size = math.prod(placeholder.shape) * placeholder.dtype.itemsize
+    return as_tensor(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), placeholder.dtype, tuple(placeholder.shape))
+
+
+def _mismatch(folder: Folder, what: str) -> MismatchError:
+    return MismatchError(
+        f"{folder.path} does not fit the model that transformers-neuronx {tnx.__version__} builds, which {what}.",
+        "Folders follow the layout of 0.13. Upgrade the library, or prepare with other options.",
+    )

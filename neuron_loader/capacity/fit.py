@@ -1,0 +1,146 @@
+"""Whether a model's weights and KV cache fit an instance's cores, and the largest shapes that would.
+
+Weights and cache are counted exactly; what the runtime takes beside them is an estimate. So a request is refused only
+when the exact part alone is too large, and gets a warning when it leaves less than the margin.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from neuron_loader import backends
+from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError
+from neuron_loader.events import Progress, warn
+from neuron_loader.families.config import Architecture
+from neuron_loader.host.instances import Instance
+from neuron_loader.settings import Settings
+from neuron_loader.units import GiB, format_size
+
+MARGIN = 3 * GiB
+"""For graphs, scratch space and DMA rings. Public failure logs show 2.8 GB a core, and once 7.8 GB."""
+
+
+class Weights(Protocol):
+    """A Plan, or anything else that knows what one core must hold."""
+
+    @property
+    def device_bytes_per_rank(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The most that fits with the margin kept. Each is 0 where nothing does."""
+
+    max_num_seqs: int
+    """At the length asked for."""
+    max_model_len: int
+    """At the sequence count asked for, and no more than the model's own limit."""
+    tokens: int
+    """The limit on count times length."""
+
+
+def kv_bytes_per_token(architecture: Architecture, settings: Settings) -> int:
+    """On one core."""
+    width = 1 if settings.neuron_config.get("kv_cache_quant") else 4 if settings.dtype == "f32" else 2
+    heads = backends.kv_heads_per_rank(architecture, settings)
+    return round(2 * architecture.layers * heads * architecture.head_dim * width)
+
+
+def kv_bytes(architecture: Architecture, settings: Settings) -> int:
+    """On one core. Neuron sets aside the full length for every sequence, used or not."""
+    return kv_bytes_per_token(architecture, settings) * settings.max_num_seqs * settings.max_model_len
+
+
+def spare_bytes(architecture: Architecture, plan: Weights, settings: Settings, instance: Instance) -> int:
+    """What a core has left after weights and KV cache; negative if they do not fit."""
+    return instance.core_bytes - plan.device_bytes_per_rank - kv_bytes(architecture, settings)
+
+
+def largest_shapes(architecture: Architecture, plan: Weights, settings: Settings, instance: Instance) -> Shapes:
+    room = max(0, instance.core_bytes - MARGIN - plan.device_bytes_per_rank)
+    tokens = room // kv_bytes_per_token(architecture, settings)
+    length = tokens // settings.max_num_seqs
+    if architecture.max_positions and length >= architecture.max_positions:
+        length = architecture.max_positions
+    elif length > 128:
+        length -= length % 128  # buckets come in such steps
+    return Shapes(tokens // settings.max_model_len, length, tokens)
+
+
+def check_fit(
+    architecture: Architecture,
+    plan: Weights,
+    settings: Settings,
+    instance: Instance | None,
+    progress: Progress | None = None,
+) -> None:
+    """Raise if the request cannot run on `instance`, and warn if it may not. With no instance there is no check."""
+    if instance is None:
+        return
+    if error := refusal(architecture, plan, settings, instance):
+        raise type(error)(error.message, f"{error.remedy} `neuron-prep plan` shows what would fit.")
+    for doubt in doubts(architecture, plan, settings, instance):
+        warn(progress, doubt)
+
+
+def refusal(
+    architecture: Architecture, plan: Weights, settings: Settings, instance: Instance
+) -> NeuronLoaderError | None:
+    """Why the request is certain to fail on `instance`, if it is."""
+    if fault := _tp_fault(settings, instance):
+        degrees = ", ".join(map(str, instance.tp_degrees))
+        return InputError(fault, f"Give --tp one of {degrees}, or name the instance that will serve with --instance.")
+    if spare_bytes(architecture, plan, settings, instance) >= 0:
+        return None
+    return ResourceError(
+        f"The model does not fit the cores of {instance.name}: {_usage(architecture, plan, settings, instance)}.",
+        _smaller_request(largest_shapes(architecture, plan, settings, instance), settings),
+    )
+
+
+def doubts(architecture: Architecture, plan: Weights, settings: Settings, instance: Instance) -> list[str]:
+    """Why a request that is not refused may still fail on `instance`."""
+    found = []
+    if settings.tp <= instance.cores and settings.tp not in instance.tp_degrees:
+        found.append(f"AWS does not document --tp {settings.tp} on {instance.name}; the runtime may reject it.")
+    elif instance.family == "inf2" and settings.tp == 12:
+        found.append("AWS's documents disagree on whether --tp 12 works on Inf2.")
+    if settings.layout == "tnx" and instance.family == "trn2":
+        found.append("transformers-neuronx predates Trn2. Use --layout nxdi there.")
+    if settings.target and (settings.target == "trn2") != (instance.family == "trn2"):
+        found.append(f"Graphs for --target {settings.target} do not run on {instance.name}.")
+    if spare_bytes(architecture, plan, settings, instance) < MARGIN:
+        found.append(
+            f"This is a tight fit on {instance.name}: {_usage(architecture, plan, settings, instance)}, "
+            f"and the runtime needs an estimated {format_size(MARGIN)} more. "
+            + _smaller_request(largest_shapes(architecture, plan, settings, instance), settings)
+        )
+    return found
+
+
+def _tp_fault(settings: Settings, instance: Instance) -> str | None:
+    tp = settings.tp
+    if settings.ranks is not None and len(settings.ranks) <= instance.cores and tp % instance.cores == 0:
+        return None  # one node's share of a model that spans several
+    if tp > instance.cores:
+        return f"--tp {tp} needs {tp} NeuronCores, and {instance.name} has {instance.cores}."
+    if instance.family == "trn1" and tp not in instance.tp_degrees:
+        return f"--tp {tp} would compile, but the runtime refuses to load it on {instance.name}."
+    return None
+
+
+def _usage(architecture: Architecture, plan: Weights, settings: Settings, instance: Instance) -> str:
+    return (
+        f"at --tp {settings.tp} each has {format_size(instance.core_bytes)}, "
+        f"for {format_size(plan.device_bytes_per_rank)} of weights and {format_size(kv_bytes(architecture, settings))} "
+        f"of KV cache (--max-num-seqs {settings.max_num_seqs}, --max-model-len {settings.max_model_len})"
+    )
+
+
+def _smaller_request(largest: Shapes, settings: Settings) -> str:
+    choices = [(largest.max_num_seqs, settings.max_model_len), (settings.max_num_seqs, largest.max_model_len)]
+    if not largest.max_num_seqs and not largest.max_model_len:
+        choices = [(1, largest.tokens)]
+    flags = [f"--max-num-seqs {count} --max-model-len {length}" for count, length in choices if count and length]
+    if flags:
+        return f"The largest that fit: {', or '.join(flags)}."
+    return "Raise --tp, add --quantize s8, or take a larger instance."

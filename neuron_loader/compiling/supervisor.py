@@ -1,0 +1,199 @@
+"""Runs a command or a function in a child process, and watches the memory of the whole tree below it."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from neuron_loader.compiling import guard
+from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainError
+from neuron_loader.events import Event, Progress
+from neuron_loader.host.memory import available_memory
+from neuron_loader.paths import logs_dir
+from neuron_loader.store.entries import Usage
+from neuron_loader.units import KiB, MiB, format_size
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_REPORT_SECONDS = 1.0
+_LEAST_MARGIN = 256 * MiB
+_COMPILER_LOG = "log-neuron-cc.txt"
+_MEMORY_REMEDY = (
+    "Free some memory or raise --compile-memory; lower --max-model-len or --max-num-seqs; try --compiler-flags=-O1; "
+    "or run `neuron-prep compile` on a larger machine, which needs no Neuron device, and copy the folder back."
+)
+# The most telling first: one of the compiler's coded errors, a Python exception, then anything that says "error".
+_ERROR_LINES = (
+    r"\[(?:NCC_)?[A-Z]{1,5}\d{3}\]",
+    r"^[\w.]+(?:Error|Exception)\b",
+    r"(?i)\b(?:error|fatal)\b",
+    r"\S",
+)
+_OUT_OF_MEMORY = re.compile(r"\[F137\]|\bMemoryError\b|std::bad_alloc|Signals\.SIGKILL")
+_BROKEN_INSTALL = re.compile(r"^(?:ModuleNotFound|Import)Error\b|cannot open shared object file")
+
+
+@dataclass(frozen=True)
+class Job:
+    """How to run one child."""
+
+    title: str
+    """What it does, to begin a sentence: `Compiling token-seqlen2048-batch1`."""
+    scratch: Path
+    """Its working directory, which the caller makes and removes."""
+    memory: int | None = None
+    """The most that its tree may hold. None means what is available, less a margin."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """On top of ours."""
+    progress: Progress | None = None
+
+
+def run_watched(command: Sequence[str], job: Job) -> Usage:
+    """Run `command` to a successful end, or raise an error that quotes it and names its log."""
+    available = available_memory()
+    margin = min(max(_LEAST_MARGIN, available // 20), available // 2)
+    limit = job.memory or available - margin
+    # Other programs may grow meanwhile. Whoever gives a limit may be counting on swap, so theirs stands alone.
+    reserve = 0 if job.memory else margin // 2
+    output = job.scratch / "output.log"
+    began = time.monotonic()
+    with output.open("wb") as log:
+        child = subprocess.Popen(
+            [*_python_calling(guard.main), *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=job.scratch,
+            env={**os.environ, **job.environment},
+            start_new_session=True,  # a Ctrl-C, or a kill of our group, must leave the guard to clean up
+        )
+    try:
+        peak, stopped = _watch(child, job, limit, reserve)
+    finally:
+        _stop(child)
+    if stopped:
+        cause = f"over its limit of {format_size(limit)}" if peak > limit else "as the host was running out of memory"
+        raise ResourceError(
+            f"{job.title} was stopped at {format_size(peak)}, {cause}. Its log is {_keep_log(output, job)}.",
+            _MEMORY_REMEDY,
+        )
+    if child.returncode:
+        raise _failure(job, child.returncode, peak, _keep_log(output, job))
+    return Usage(peak, time.monotonic() - began)
+
+
+def call_watched(function: Callable[..., T], arguments: Sequence[Any], job: Job) -> tuple[T, Usage]:
+    """Call a module-level function in a watched child. Its result comes back, and so do our own errors."""
+    call, answer = job.scratch / "call.pickle", job.scratch / "answer.pickle"
+    call.write_bytes(pickle.dumps((function, arguments)))
+    usage = run_watched([*_python_calling(_answer_call), str(call.absolute()), str(answer.absolute())], job)
+    result = pickle.loads(answer.read_bytes())
+    if isinstance(result, NeuronLoaderError):
+        raise result
+    return result, usage
+
+
+def _answer_call() -> None:
+    call, answer = map(Path, sys.argv[1:])
+    function, arguments = pickle.loads(call.read_bytes())
+    try:
+        result = function(*arguments)
+    except NeuronLoaderError as error:
+        result = error
+    answer.write_bytes(pickle.dumps(result))
+
+
+def _python_calling(function: Callable[[], None]) -> list[str]:
+    """A command that calls `function` with our import path, whatever its working directory."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    name = function.__name__
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path = {path!r}; from {function.__module__} import {name}; {name}()",
+    ]
+
+
+def _watch(child: "subprocess.Popen[bytes]", job: Job, limit: int, reserve: int) -> tuple[int, bool]:
+    """The tree's peak memory, and whether it has to be stopped."""
+    root, peak = psutil.Process(child.pid), 0
+    began = reported = time.monotonic()
+    while child.poll() is None:
+        memory = _tree_memory(root, limit)
+        peak = max(peak, memory)
+        if memory > limit or (reserve and available_memory() < reserve):
+            return peak, True
+        if job.progress and time.monotonic() - reported >= _REPORT_SECONDS:
+            reported = time.monotonic()
+            job.progress(Event("progress", job.title, 0, 1, "steps", memory, limit))
+        time.sleep(_POLL_SECONDS)
+    if job.progress and reported > began and not child.returncode:
+        job.progress(Event("progress", job.title, 1, 1, "steps", peak, limit))
+    return peak, False
+
+
+def _tree_memory(root: psutil.Process, limit: int) -> int:
+    """Resident bytes below `root`. A sum counts shared pages many times, so near the limit they are shared out."""
+
+    def total(measure: Callable[[psutil.Process], int]) -> int:
+        sizes = []
+        for process in root.children(recursive=True):
+            with suppress(psutil.Error):  # it has just ended
+                sizes.append(measure(process))
+        return sum(sizes)
+
+    resident = total(lambda process: process.memory_info().rss)
+    return resident if resident <= limit else total(lambda process: process.memory_full_info().pss)
+
+
+def _stop(child: "subprocess.Popen[bytes]") -> None:
+    """Have the guard end the tree. It is told with a byte, since a fork of ours may hold the pipe open."""
+    child.communicate(b"\n" if child.poll() is None else None)
+    if child.returncode < 0:  # someone killed the guard itself
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+def _keep_log(output: Path, job: Job) -> Path:
+    kept = logs_dir() / f"{re.sub(r'[^a-z0-9]+', '-', job.title.lower())}-{time.strftime('%Y%m%dT%H%M%S')}.log"
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with kept.open("ab") as log:
+        for path in (*job.scratch.rglob(_COMPILER_LOG), output):
+            with path.open("rb") as part:
+                while chunk := part.read(MiB):
+                    log.write(chunk)
+    return kept
+
+
+def _error_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 256 * KiB))
+        lines = file.read().decode(errors="replace").splitlines()
+    found = (line for pattern in _ERROR_LINES for line in reversed(lines) if re.search(pattern, line))
+    return next(found, "(no output)").strip()
+
+
+def _failure(job: Job, status: int, peak: int, log: Path) -> NeuronLoaderError:
+    line = _error_line(log)
+    shown = line if len(line) <= 400 else f"{line[:250]} ... {line[-150:]}"
+    details = f":\n  {shown}\nIts log is {log}."
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _OUT_OF_MEMORY.search(line):
+        message = f"{job.title} was killed at {format_size(peak)}, most likely for lack of memory{details}"
+        return ResourceError(message, _MEMORY_REMEDY)
+    if status == guard.CANNOT_START or _BROKEN_INSTALL.search(line):
+        return ToolchainError(f"{job.title} found the toolchain broken{details}", "Run `neuron-prep doctor`.")
+    return NeuronLoaderError(
+        f"{job.title} failed with status {status}{details}",
+        f"`neuron-prep doctor --log {log}` explains known failures. A failure is not cached, so you can try again.",
+    )

@@ -1,0 +1,216 @@
+"""Examines the machine and its Python environment. It changes nothing, and imports no package that it examines."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from neuron_loader.doctor.rules import RULES, Finding, Versions
+from neuron_loader.doctor.sdk_cache import check_sdk_cache, sdk_cache_url
+from neuron_loader.host import memory
+from neuron_loader.host.files import free_disk, nearest_existing, text_or_empty
+from neuron_loader.host.instances import device_files, find_instance
+from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, release, requirement
+from neuron_loader.paths import cache_root
+from neuron_loader.units import GiB, format_size
+
+Fact = tuple[str, str]
+"""A subject, and what was seen of it, whether good or bad."""
+Check = Callable[[Path], Iterator[Fact | Finding]]
+
+_TO_LOAD = 2 * GiB  # what loading a model of 8 billion parameters takes, rounded up
+_TO_STORE = 16 * GiB
+_PLUGIN = "neuron_loader"
+_PLUGIN_SWITCH = "NEURON_LOADER_DISABLE"
+_LIBRARIES = ("transformers-neuronx", "neuronx-distributed-inference")
+
+# With these versions only some ways of running vLLM fail, and the launcher steers round them.
+_LATENT = ("vllm-rpc-timeout", "vllm-needs-ray", "vllm-cache-operations")
+
+
+def check_memory(root: Path) -> Iterator[Fact | Finding]:
+    limit, available = memory.memory_limit(root), memory.available_memory(root)
+    is_limited = any(group.limit == limit for group in memory.cgroups(root))
+    seen = f"{format_size(available)} available of {format_size(limit)}{' (cgroup limit)' if is_limited else ''}"
+    yield "memory", seen
+    if available < _TO_LOAD:
+        rule = "memory-limit-low" if is_limited and limit < _TO_LOAD else "memory-low"
+        yield RULES[rule].finding(f"{seen}; loading 8B parameters takes about {format_size(_TO_LOAD)}")
+
+
+def check_disk(root: Path) -> Iterator[Fact | Finding]:
+    free = free_disk(cache_root())
+    seen = f"{format_size(free)} free at {cache_root()}"
+    yield "disk", seen
+    if not os.access(folder := nearest_existing(cache_root()), os.W_OK) or not folder.is_dir():
+        yield RULES["cache-read-only"].finding(f"{folder} is not a folder that this user may write to")
+    elif free < _TO_STORE:
+        yield RULES["disk-full" if free < GiB else "disk-low"].finding(seen)
+
+
+def check_devices(root: Path) -> Iterator[Fact | Finding]:
+    instance, devices = find_instance(root=root), device_files(root)
+    driver = text_or_empty(root / "sys/module/neuron/version")
+    yield "instance", instance.name if instance else "not a known Neuron instance"
+    yield "driver", driver or "not loaded"
+    yield "devices", " ".join(device.name for device in devices) or "none"
+    if denied := [device for device in devices if not os.access(device, os.R_OK | os.W_OK)]:
+        yield RULES["device-denied"].finding(f"no permission to read and write {denied[0]}", *denied)
+    elif driver and not devices:
+        yield RULES["device-hidden"].finding(f"driver {driver} is loaded, but there is no /dev/neuron*")
+    elif instance and not devices:
+        yield RULES["driver-missing"].finding(f"{instance.name} has neither /sys/module/neuron nor /dev/neuron*")
+    if instance and instance.family != "trn2" and _installed({"neuronx-distributed-inference": ">=0.9"}):
+        yield RULES["nxdi-needs-trn2"].finding(f"{_versions('neuronx-distributed-inference')} on {instance.name}")
+
+
+def check_packages(root: Path) -> Iterator[Fact | Finding]:
+    packages = [package_state(dist) for dist in (*NEURON_FLOORS, "vllm", "torch", "triton", "transformers")]
+    for package in packages:
+        yield package.name, package.version or "" if package.state == "installed" else package.state
+    if placeholders := [package.name for package in packages if package.state == "placeholder"]:
+        yield RULES["placeholder-package"].finding(", ".join(placeholders), *map(requirement, placeholders))
+
+    absent = {package.name for package in packages if package.state == "absent"}
+    missing = [_LIBRARIES[0]] if absent.issuperset(_LIBRARIES) else []
+    if missing := missing + [dist for dist in ("torch-neuronx", "neuronx-cc") if dist in absent]:
+        finding = RULES["toolchain-missing"].finding(f"no {', '.join(missing)}", *map(requirement, missing))
+        yield finding if device_files(root) else replace(finding, severity="warning")  # any machine can convert
+
+
+def check_versions(root: Path) -> Iterator[Fact | Finding]:
+    for rule in RULES.values():
+        if rule.id == "vllm-rpc-timeout" and "VLLM_RPC_TIMEOUT" in os.environ:
+            continue
+        if versions := next(filter(_installed, rule.versions), None):
+            finding = rule.finding(_versions(*versions))
+            yield replace(finding, severity="warning") if rule.id in _LATENT else finding
+    if os.environ.get("VLLM_NEURON_FRAMEWORK") == _LIBRARIES[0] and _installed({"vllm": ">=0.9,<0.10.2"}):
+        yield RULES["vllm-framework-variable"].finding(f"{_versions('vllm')}, and VLLM_NEURON_FRAMEWORK is set")
+
+    if unmet := [(dist, need) for dist in NEURON_FLOORS for need in _needs(dist) if _is_unmet(need)]:
+        evidence = "; ".join(f"{_versions(dist)} needs {need}, not {_versions(need.name)}" for dist, need in unmet)
+        yield RULES["version-conflict"].finding(evidence, *dict.fromkeys(str(need) for _, need in unmet))
+
+
+def check_compiler(root: Path) -> Iterator[Fact | Finding]:
+    if not installed_version("neuronx-cc"):
+        return
+    scripts = sysconfig.get_path("scripts")
+    if program := shutil.which("neuronx-cc"):
+        yield "compiler", program
+        if error := _failure_of([program, "--version"]):
+            yield RULES["compiler-needs-libxml2" if "libxml2" in error else "compiler-broken"].finding(error)
+    elif shutil.which("neuronx-cc", path=scripts):
+        yield RULES["compiler-not-on-path"].finding(f"it is in {scripts}", scripts)
+    else:
+        yield RULES["compiler-broken"].finding(f"the program is neither on PATH nor in {scripts}")
+
+
+def check_plugin(root: Path) -> Iterator[Fact | Finding]:
+    if installed_version("vllm"):
+        obstacle = _plugin_obstacle()
+        yield "vLLM plugin", "would not load" if obstacle else "would load"
+        if obstacle:
+            yield obstacle
+
+
+def check_compile_cache(root: Path) -> Iterator[Fact | Finding]:
+    url = sdk_cache_url()
+    yield "SDK cache", f"{url} (remote, so not examined)" if "://" in url else url
+    if "://" not in url:
+        yield from check_sdk_cache(Path(url))
+
+
+CHECKS: tuple[Check, ...] = (
+    check_memory,
+    check_disk,
+    check_devices,
+    check_packages,
+    check_versions,
+    check_compiler,
+    check_plugin,
+    check_compile_cache,
+)
+
+
+def _plugin_obstacle() -> Finding | None:
+    if _installed({"vllm": "<0.5.5"}):
+        return RULES["plugin-needs-launcher"].finding(_versions("vllm"))
+    entry = next(iter(importlib.metadata.entry_points(group="vllm.general_plugins", name=_PLUGIN)), None)
+    if entry is None:
+        return RULES["plugin-not-registered"].finding(f"no vllm.general_plugins entry point is named {_PLUGIN}")
+    if _PLUGIN not in (allowed := os.environ.get("VLLM_PLUGINS", _PLUGIN)).split(","):
+        return RULES["plugin-excluded"].finding(f"VLLM_PLUGINS={allowed}")
+    if (value := os.environ.get(_PLUGIN_SWITCH, "")) not in ("", "0"):
+        return RULES["plugin-disabled"].finding(f"{_PLUGIN_SWITCH}={value}", _PLUGIN_SWITCH)
+    error = _failure_of([sys.executable, "-B", "-c", f"from {entry.module} import {entry.attr}"])
+    return RULES["plugin-broken"].finding(error) if error else None
+
+
+def _installed(versions: Versions) -> bool:
+    """Whether every one of these packages is as described."""
+    for dist, specifier in versions.items():
+        version = installed_version(dist)
+        if (version is None) != (specifier is None) or (version and not _meets(version, SpecifierSet(specifier or ""))):
+            return False
+    return True
+
+
+def _meets(version: str, specifier: SpecifierSet) -> bool:
+    try:
+        public = Version(version).public
+    except InvalidVersion:  # a source tree's "0.13.x"
+        public = ".".join(map(str, release(version))) or "0"
+    return specifier.contains(public, prereleases=True)
+
+
+def _needs(dist: str) -> Iterator[Requirement]:
+    """What an installed Neuron package declares, so that the SDK's own pins decide what goes together."""
+    try:
+        needs = [Requirement(line) for line in importlib.metadata.requires(dist) or ()]
+    except (importlib.metadata.PackageNotFoundError, InvalidRequirement):
+        return
+    for need in needs:
+        if need.marker is None or need.marker.evaluate({"extra": ""}):
+            need.marker = None
+            yield need
+
+
+def _is_unmet(need: Requirement) -> bool:
+    """Only for the packages that decide whether the stack starts; `pip check` has the rest."""
+    name = need.name.lower().replace("_", "-")
+    if name not in (*NEURON_FLOORS, "vllm", "torch", "torch-xla", "transformers"):
+        return False
+    version = installed_version(name)
+    return version is not None and not _meets(version, need.specifier)
+
+
+def _versions(*dists: str) -> str:
+    return " with ".join(
+        f"{dist} {version}" if (version := installed_version(dist)) else f"no {dist}" for dist in dists
+    )
+
+
+def _failure_of(command: list[str]) -> str | None:
+    """The last line that a command prints, if it fails. It runs in a scratch folder, as the compiler leaves logs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            done = subprocess.run(
+                command, cwd=scratch, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=120
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+    if done.returncode == 0:
+        return None
+    return (done.stderr or done.stdout).strip().rpartition("\n")[2] or f"exit status {done.returncode}"

@@ -1,0 +1,45 @@
+"""How attention heads are padded and repeated so that every rank gets the same number."""
+
+from typing import NamedTuple
+
+from neuron_loader.families.config import Architecture
+from neuron_loader.units import round_up
+
+Order = tuple[int | None, ...]
+"""For each stored head, the source head that it holds, or None for a head of zeros."""
+
+
+class Heads(NamedTuple):
+    query: Order
+    key_value: Order
+
+
+def as_stored(count: int) -> Order:
+    return tuple(range(count))
+
+
+def repeated(count: int, times: int) -> Order:
+    return tuple(head for head in range(count) for _ in range(times))
+
+
+def end_padded(order: Order, tp: int) -> Order:
+    return order + (None,) * (round_up(len(order), tp) - len(order))
+
+
+def group_padded(order: Order, groups: int, tp: int) -> Order:
+    """Share the zero heads among the groups, so that each query head stays on a rank that has its KV head."""
+    size = len(order) // groups
+    zeros = (None,) * ((round_up(len(order), tp) - len(order)) // groups)
+    return tuple(head for start in range(0, len(order), size) for head in order[start : start + size] + zeros)
+
+
+def one_kv_head_each(model: Architecture, tp: int) -> Heads:
+    """Give every query head its own copy of its KV head. That works at any degree, and has the largest KV cache."""
+    copies = repeated(model.kv_heads, model.heads // model.kv_heads)
+    return Heads(end_padded(as_stored(model.heads), tp), end_padded(copies, tp))
+
+
+def one_kv_head_a_rank(model: Architecture, tp: int) -> Heads:
+    """For a degree that is a multiple of the KV heads."""
+    query = group_padded(as_stored(model.heads), model.kv_heads, tp)
+    return Heads(query, repeated(model.kv_heads, tp // model.kv_heads))

@@ -1,0 +1,208 @@
+"""A checkpoint's tensors by role, each checked against the config, with none left unaccounted for."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
+from neuron_loader.dtypes import FLOATS
+from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.families import BUFFERS, FAMILIES
+from neuron_loader.plans.heads import Heads, Order
+from neuron_loader.plans.matrix import Matrix, Scheme, Split, cut_rows, fuse
+from neuron_loader.terminal import printable
+
+HEAD = "lm_head.weight"
+_SAME_MODEL = "Check that config.json and the weights come from the same model, and that all of it was downloaded."
+
+
+@dataclass(frozen=True)
+class Module:
+    """A linear layer as [out, in], or a norm as one column. `bias` and `scales` are columns, one value an output."""
+
+    weight: Matrix
+    bias: Matrix | None = None
+    scales: Matrix | None = None
+    quantized_dtype: str | None = None
+
+    def map_outputs(self, change: Callable[[Matrix], Matrix]) -> "Module":
+        """`change` rearranges rows."""
+        bias, scales = (column and change(column) for column in (self.bias, self.scales))
+        return replace(self, weight=change(self.weight), bias=bias, scales=scales)
+
+    def map_inputs(self, change: Callable[[Matrix], Matrix]) -> "Module":
+        return replace(self, weight=change(self.weight.T).T)
+
+    def pick_outputs(self, order: Order, size: int) -> "Module":
+        return self.map_outputs(lambda matrix: matrix.pick(order, size))
+
+
+def cut_outputs(modules: Sequence[Module], tp: int) -> tuple[Split, Split | None, Split | None]:
+    """The weight, bias and scales of these modules when each rank makes some of the outputs of each."""
+    weights = [cut_rows(module.weight, tp) for module in modules]
+    biases = [cut_rows(module.bias, tp) for module in modules if module.bias]
+    scales = [cut_rows(module.scales, tp) for module in modules if module.scales]
+    return fuse(weights), fuse(biases) if biases else None, fuse(scales) if scales else None
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Module
+    qkv: Sequence[Module]
+    head_norms: Sequence[Module]
+    attention_out: Module
+    mlp_norm: Module
+    router: Module | None
+    mlp_in: Sequence[Sequence[Module]]
+    """For each expert, its input matrices. A dense model has one expert."""
+    mlp_out: Sequence[Module]
+
+    def attention_with(self, heads: Heads, head_dim: int) -> tuple[list[Module], Module]:
+        """Q, K and V, and the output matrix, with their heads rearranged."""
+        orders = heads.query, heads.key_value, heads.key_value
+        qkv = [module.pick_outputs(order, head_dim) for module, order in zip(self.qkv, orders, strict=True)]
+        return qkv, self.attention_out.map_inputs(lambda matrix: matrix.pick(heads.query, head_dim))
+
+
+class Reader:
+    """Hands out modules and remembers the tensors they took. `scheme_for` says how a module is quantised, if it is."""
+
+    def __init__(self, checkpoint: Checkpoint, scheme_for: Callable[[str], Scheme | None]) -> None:
+        self.model = checkpoint.architecture
+        self.family = FAMILIES[self.model.family]
+        self._checkpoint = checkpoint
+        self._scheme_for = scheme_for
+        self._taken: set[str] = set()
+
+    def layer(self, index: int) -> Layer:
+        model, family = self.model, self.family
+        at = family.layer.format(index)
+        experts = range(model.experts or 1)
+        attention_bias, mlp_bias = self._has_bias("attention_bias"), self._has_bias("mlp_bias")
+        return Layer(
+            attention_norm=self.norm(at + family.attention_norm),
+            qkv=self._qkv(at, attention_bias or family.biases == "qkv"),
+            head_norms=[self.norm(at + name, model.head_dim) for name in family.head_norms],
+            attention_out=self._linear(
+                at + family.attention_out, model.hidden, model.heads * model.head_dim, attention_bias
+            ),
+            mlp_norm=self.norm(at + family.mlp_norm),
+            router=self._linear(at + family.router, model.experts, model.hidden) if family.router else None,
+            mlp_in=[
+                [self._linear(at + name.format(expert), model.mlp, model.hidden, mlp_bias) for name in family.mlp_in]
+                for expert in experts
+            ],
+            mlp_out=[
+                self._linear(at + family.mlp_out.format(expert), model.hidden, model.mlp, mlp_bias)
+                for expert in experts
+            ],
+        )
+
+    def norm(self, name: str, size: int | None = None) -> Module:
+        size = size or self.model.hidden
+        bias = Matrix.of(self.tensor(f"{name}.bias", size)) if self.family.biases == "all" else None
+        return Module(Matrix.of(self.tensor(f"{name}.weight", size)), bias)
+
+    def embedding(self) -> SourceTensor:
+        name = f"{self.family.embedding}.weight"
+        # Saving a tied model keeps either one of the two names.
+        stored_as_head = self.model.tied and not self._find(name) and self._find(HEAD)
+        return self.tensor(HEAD if stored_as_head else name, self.model.vocab, self.model.hidden)
+
+    def head(self, *, stored_beats_tied: bool) -> Module:
+        stored = self._find(HEAD) and self.tensor(HEAD, self.model.vocab, self.model.hidden)
+        if not stored and not self.model.tied:
+            raise InputError(
+                f"{self._checkpoint.name} has no {HEAD}, and its config.json does not tie the head to the embedding.",
+                "Use the checkpoint of the whole language model, or set tie_word_embeddings if the two really are one.",
+            )
+        tensor = stored if stored and (stored_beats_tied or not self.model.tied) else self.embedding()
+        return self._module("lm_head", Matrix.of(tensor), None)
+
+    def tensor(self, name: str, *shape: int) -> SourceTensor:
+        tensor = self._find(name)
+        if tensor is None:
+            module = name.rpartition(".")[0]
+            others = [other for other in self._checkpoint.tensors if module in other and other not in self._taken]
+            raise InputError(
+                f"{self._checkpoint.name} lacks tensor {self.family.prefix}{name}, which its config.json calls for "
+                f"(model_type {self.model.family}, layer count {self.model.layers})"
+                + (f"; it has {_some(others)} instead." if others else "."),
+                _SAME_MODEL,
+            )
+        if tensor.dtype not in FLOATS:
+            raise UnsupportedError(
+                f"{tensor.place.name}: tensor {tensor.name} is {tensor.dtype}, so it is probably quantised already.",
+                "Use the original bf16, f16 or f32 model.",
+            )
+        if tensor.shape != shape:
+            raise InputError(
+                f"{tensor.place.name}: tensor {tensor.name} has the shape {list(tensor.shape)}, "
+                f"but config.json calls for {list(shape)}.",
+                _SAME_MODEL,
+            )
+        self._taken.add(tensor.name)
+        return tensor
+
+    def require_all_taken(self, ignored: Sequence[str]) -> list[str]:
+        """Refuse a tensor that would be lost, unless the user agreed to that. Returns a warning if any is."""
+        left = [name for name in self._checkpoint.tensors if name not in self._taken and not _matches(name, BUFFERS)]
+        lost = sorted(name for name in left if not _matches(name, ignored))
+        if not lost:
+            return [f"Left out, as asked: {_some(left)}."] if left else []
+        pattern = shlex.quote("".join(char if char.isprintable() else "?" for char in lost[0]))
+        remedy = f"If the model does not need it, add --ignore-tensor {pattern}; a * matches many."
+        cause = f"which a {self.model.family} model has no place for"
+        if any(self.family.layer.format(self.model.layers) in name for name in lost):
+            cause, remedy = f"but the layer count in its config.json is {self.model.layers}", _SAME_MODEL
+        raise InputError(f"{self._checkpoint.name} holds {_some(lost)}, {cause}.", remedy)
+
+    def _qkv(self, at: str, bias: bool) -> list[Module]:
+        model, family = self.model, self.family
+        sizes = [heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads)]
+        if not family.qkv_packing:
+            return [
+                self._linear(at + name, size, model.hidden, bias) for name, size in zip(family.qkv, sizes, strict=True)
+            ]
+        packed = self._linear(at + family.qkv[0], sum(sizes), model.hidden, bias)
+        if family.qkv_packing == "thirds":
+            return [packed.pick_outputs((part,), sizes[0]) for part in range(3)]
+        return [packed.pick_outputs(tuple(range(part, 3 * model.heads, 3)), model.head_dim) for part in range(3)]
+
+    def _linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Module:
+        if self.family.inputs_first:
+            weight = Matrix.of(self.tensor(f"{name}.weight", inputs, outputs)).T
+        else:
+            weight = Matrix.of(self.tensor(f"{name}.weight", outputs, inputs))
+        return self._module(name, weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
+
+    def _module(self, name: str, weight: Matrix, bias: Matrix | None) -> Module:
+        if scheme := self._scheme_for(name):
+            weight, scales = weight.quantized(scheme)
+            return Module(weight, bias, scales, scheme.dtype)
+        return Module(weight, bias)
+
+    def _has_bias(self, field: str) -> bool:
+        biases = self.family.biases
+        return biases == "all" or (biases == "as configured" and bool(self._checkpoint.config.get(field)))
+
+    def _find(self, name: str) -> SourceTensor | None:
+        tensors = self._checkpoint.tensors
+        return tensors.get(self.family.prefix + name) or tensors.get(name)
+
+
+def tied_copies(checkpoint: Checkpoint) -> tuple[SourceTensor, SourceTensor] | None:
+    """The embedding and the head of a tied model that stores both."""
+    if not checkpoint.architecture.tied or HEAD not in checkpoint.tensors:
+        return None
+    return Reader(checkpoint, lambda _: None).embedding(), checkpoint.tensors[HEAD]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return printable(f"{'tensors' if names[1:] else 'tensor'} {', '.join(names[:3])}{more}", keep="")

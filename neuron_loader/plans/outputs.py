@@ -1,0 +1,125 @@
+"""The Plan: every output tensor and what fills it, as frozen data. It is known before any weight is read."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from neuron_loader.dtypes import itemsize
+from neuron_loader.plans.matrix import Split
+from neuron_loader.units import round_up
+
+TILE = 128
+HOST_EMBEDDING = "host_embedding.safetensors"
+_HEADER_ALIGNMENT = 4096  # so that tensors start on disk blocks
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Output:
+    """One tensor for each of `ranks`. `{rank}` stands for the rank in its file name or its key."""
+
+    file: str
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    split: Split
+    ranks: Sequence[int]
+    tiled: bool = False
+    """Stored as out[a, n, k, b] = split[TILE * k + a, TILE * n + b]."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of one rank's tensor."""
+        return math.prod(self.shape) * itemsize(self.dtype)
+
+    @property
+    def files(self) -> set[str]:
+        return {Piece(self, rank).file for rank in self.ranks}
+
+    @property
+    def rows(self) -> int:
+        """The stored tensor is this many equal runs of bytes, and can be made a few runs at a time."""
+        return TILE if self.tiled else self.split.height
+
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // self.rows
+
+
+class Piece(NamedTuple):
+    """One rank's tensor."""
+
+    output: Output
+    rank: int
+
+    @property
+    def file(self) -> str:
+        return self.output.file.replace("{rank}", str(self.rank))
+
+    @property
+    def key(self) -> str:
+        return self.output.key.replace("{rank}", str(self.rank))
+
+
+@dataclass(frozen=True)
+class Plan:
+    outputs: tuple[Output, ...]
+    """In the order of work, which keeps the uses of a source tensor together."""
+    config: Mapping[str, Any]
+    """The prepared folder's config.json."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(output.nbytes * len(output.ranks) for output in self.outputs)
+
+    @property
+    def config_json(self) -> bytes:
+        return json.dumps(self.config, indent=2, sort_keys=True).encode() + b"\n"
+
+    @property
+    def host_bytes(self) -> int:
+        """What stays in host memory while the model is served."""
+        return sum(output.nbytes for output in self.outputs if output.file == HOST_EMBEDDING)
+
+    @property
+    def device_bytes_per_rank(self) -> int:
+        return sum(output.nbytes for output in self.outputs) - self.host_bytes
+
+    @property
+    def largest_upload(self) -> int:
+        """An upload takes every rank's share of a tensor at once."""
+        return max(output.nbytes * len(output.ranks) for output in self.outputs if output.file != HOST_EMBEDDING)
+
+    @cached_property
+    def files(self) -> dict[str, list[Piece]]:
+        """Each file's tensors in stored order: wider elements first, which keeps every one aligned."""
+        files: dict[str, list[Piece]] = {}
+        for output in sorted(self.outputs, key=lambda output: -itemsize(output.dtype)):
+            for rank in output.ranks:
+                piece = Piece(output, rank)
+                files.setdefault(piece.file, []).append(piece)
+        return files
+
+
+def header(pieces: Sequence[Piece]) -> bytes:
+    """All that comes before the first tensor of a safetensors file."""
+    entries = {
+        piece.key: {
+            "dtype": piece.output.dtype,
+            "shape": piece.output.shape,
+            "data_offsets": (offset, offset + piece.output.nbytes),
+        }
+        for piece, offset in offsets(pieces, 0)
+    }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = text.ljust(round_up(8 + len(text), _HEADER_ALIGNMENT) - 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def offsets(pieces: Sequence[Piece], start: int) -> Iterator[tuple[Piece, int]]:
+    for piece in pieces:
+        yield piece, start
+        start += piece.output.nbytes

@@ -1,0 +1,100 @@
+"""What the model needs from config.json: the numbers and functions that no tensor's shape gives away."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from neuron_loader.errors import UnsupportedError
+from neuron_loader.families.config import Architecture
+from neuron_loader.reference.stored import Floats
+from neuron_loader.store.manifest import Folder
+
+FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    family: str
+    hidden: int
+    head_dim: int
+    layers: int
+    vocab: int
+    max_positions: int
+    epsilon: float
+    activation: Callable[[Floats], Floats]
+    frequencies: Floats | None
+    """Of the rotary embedding, or None where positions are learned."""
+    window: int | None
+    experts_per_token: int
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Recipe":
+        config = folder.config
+        shape = Architecture.of(config)
+        if shape.family not in FAMILIES or shape.max_positions is None:
+            raise _beyond(folder, f"{shape.family} models", FAMILIES)
+        gpt2 = shape.family == "gpt2"
+        if (activation := config["activation_function" if gpt2 else "hidden_act"]) not in _ACTIVATIONS:
+            raise _beyond(folder, f"the activation {activation}", _ACTIVATIONS)
+        return cls(
+            family=shape.family,
+            hidden=shape.hidden,
+            head_dim=shape.head_dim,
+            layers=shape.layers,
+            vocab=shape.vocab,
+            max_positions=shape.max_positions,
+            epsilon=config["layer_norm_epsilon" if gpt2 else "rms_norm_eps"],
+            activation=_ACTIVATIONS[activation],
+            frequencies=None if gpt2 else _frequencies(folder, shape.head_dim),
+            # Both libraries apply a window to Mistral alone.
+            window=config.get("sliding_window") if shape.family == "mistral" else None,
+            experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
+        )
+
+
+def _frequencies(folder: Folder, head_dim: int) -> Floats:
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    frequencies = (1 / np.float32(folder.config["rope_theta"]) ** exponents).astype(np.float32)
+    if not (scaling := folder.config.get("rope_scaling")):
+        return frequencies
+    if scaling["rope_type"] != "llama3":
+        raise _beyond(folder, f"the RoPE scaling {scaling['rope_type']}", ["llama3"])
+    return _llama3(frequencies, scaling)
+
+
+def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:
+    """Slow waves are stretched, fast ones are kept, and those between are blended."""
+    turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return np.asarray(frequencies * (kept + (1 - kept) / scaling["factor"]), np.float32)
+
+
+def _silu(x: Floats) -> Floats:
+    y: Floats = x * (1 + np.tanh(x / 2)) / 2  # the sigmoid, in a form that cannot overflow
+    return y
+
+
+def _gelu_tanh(x: Floats) -> Floats:
+    y: Floats = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return y
+
+
+def _relu(x: Floats) -> Floats:
+    return x.clip(min=0)
+
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), _silu),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu_tanh),
+    "relu": _relu,
+}
+
+
+def _beyond(folder: Folder, what: str, known: Iterable[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"`generate` cannot run {what}, as in {folder.path}. It knows {', '.join(known)}.",
+        "That says nothing against the folder: check it with `neuron-prep verify DIR --source MODEL`.",
+    )

@@ -1,0 +1,1 @@
+"""What the caller asked for: one table of options, and how they resolve into Settings."""

@@ -1,0 +1,154 @@
+"""Against the real NxD Inference, on the CPU. These skip unless it is importable."""
+
+import random
+import shutil
+import socket
+
+import pytest
+
+from neuron_loader import UnsupportedError, compile, prepare
+from neuron_loader.backends.nxdi import child
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.settings import TORCH_DTYPES
+from tests.doubles import tnx
+from tests.doubles.nxdi import real
+from tests.reference.models import SMOLLM, downloaded, from_pretrained, greedy, random_checkpoint
+
+pytestmark = pytest.mark.skipif(real.ABSENT is not None, reason=str(real.ABSENT))
+
+SEEDS = 60
+RANK_FILE = "weights/tp{}_sharded_checkpoint.safetensors"
+INT8 = {"quantized": True, "quantization_type": "per_channel_symmetric"}
+OURS = {"layout": "nxdi", "compile": "skip", "for_vllm": "none"}
+
+
+def tensors_in(path):
+    file = LocalFile(path)
+    return {name: (at.dtype, at.shape, file.read(at.offset, at.nbytes)) for name, at in read_safetensors(file).items()}
+
+
+def random_request(choose):
+    """A family, its config's fields, tp and NeuronConfig keywords."""
+    family = choose(["llama", "llama", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
+    sparse, tp, kv_heads = family in ("mixtral", "qwen3_moe"), choose([1, 2, 3, 4, 6, 8]), choose([1, 2, 3, 4])
+    # NxDI's sharder fails on grouped heads unless one of tp and the KV heads divides the other.
+    heads = kv_heads * (1 if tp % kv_heads and kv_heads % tp else choose([1, 2, 3, 5]))
+    fields = {
+        "hidden_size": heads * (24 if sparse else 8),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": 72 if sparse else choose([50, 71, 72]),
+        "intermediate_size": 48 if sparse else choose([37, 48]),
+        "tie_word_embeddings": not sparse and choose([False, True]),
+    }
+    # On 0.8 the Llama class stands in for Mistral's, and would obey what that one ignores.
+    keywords = {"vocab_parallel": choose([False, True]) and family != "mistral"}
+    if family in ("llama", "qwen2"):
+        keywords["fused_qkv"] = choose([False, True])
+    if family == "llama":
+        fields |= choose([{}, {}, {"head_dim": 12}, {"attention_bias": True}, {"mlp_bias": True}])
+        keywords["fused_qkv"] &= "attention_bias" not in fields  # The sharder forgets to fuse Llama's biases.
+    if family in ("llama", "mistral", "qwen3") and choose([False, True]):
+        unconverted = choose([[], ["layers.1.mlp"], ["layers.0.self_attn"], ["down_proj"]])
+        if fields["tie_word_embeddings"] or choose([False, True]):  # NxDI would make a tied head all zeros.
+            unconverted = [*unconverted, "lm_head"]
+        keywords |= {**INT8, "modules_to_not_convert": unconverted}
+    return family, fields, tp, keywords
+
+
+def test_rank_files_equal_the_sharders(tmp_path):
+    jobs, requests = [], []
+    for seed in range(SEEDS):
+        choose, folder = random.Random(seed).choice, tmp_path / str(seed)
+        family, fields, tp, keywords = request = random_request(choose)
+        random_checkpoint(folder / "source", family, choose(list(TORCH_DTYPES.values())), **fields)
+        dtype = choose(list(TORCH_DTYPES))
+        try:
+            prepare(folder / "source", out=folder / "ours", tp=tp, dtype=dtype, neuron_config=keywords, **OURS)
+        except UnsupportedError:
+            continue
+        paths = {"checkpoint": folder / "source", "out": folder / "theirs"}
+        jobs.append({**paths, "tp_degree": tp, "torch_dtype": TORCH_DTYPES[dtype], **keywords})
+        requests.append((folder, tp, f"seed {seed}: {dtype} {request}"))
+    assert len(jobs) > 0.8 * SEEDS
+
+    faults = []
+    refusals = real.start(real.try_shard, jobs, tmp_path / "jobs.json")()
+    for (folder, tp, label), refusal in zip(requests, refusals, strict=True):
+        if refusal:
+            faults.append(f"{label}: {refusal}")
+            continue
+        for rank in range(tp):
+            ours, theirs = (tensors_in(folder / side / RANK_FILE.format(rank)) for side in ("ours", "theirs"))
+            if differing := sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)):
+                faults.append(f"{label}: rank {rank} differs in {differing[:4]}")
+                break
+    assert not faults, "\n".join(faults)
+
+
+def cpu_mode_tokens(folder, files, prompt_ids, count):
+    """What each of NxDI's ranks generates when rank r reads the file of rank `files[r]`."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(files))}
+    world |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    job = {"folder": folder, "tp": len(files), "prompt_ids": prompt_ids, "count": count}
+    waits = [
+        real.start(
+            real.generate,
+            [{**job, "rank_file": folder / RANK_FILE.format(file)}],
+            folder.parent / f"rank{rank}.json",
+            RANK=str(rank),
+            **world,
+        )
+        for rank, file in enumerate(files)
+    ]
+    return [results()[0] for results in waits]
+
+
+@pytest.mark.parametrize("tp", [2, 3])
+def test_cpu_mode_generates_from_our_files(tmp_path, tp):
+    source = downloaded(SMOLLM)
+    prompt_ids = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)("Once upon a time").input_ids
+    expected = greedy(from_pretrained(source), prompt_ids, 24)
+    folder = prepare(source, out=tmp_path / "out", tp=tp, dtype="f32", **OURS).path
+    assert cpu_mode_tokens(folder, range(tp), prompt_ids, 24) == [expected] * tp
+    if tp == 2:  # So it is our files that it reads.
+        assert cpu_mode_tokens(folder, [1, 0], prompt_ids, 4)[0] != expected[:4]
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"tp": 3, "quantize": "s8", "prompt_buckets": [32, 64]}),
+        (
+            "llama",
+            {"attention_bias": True},
+            {"tp": 4, "ranks": "2-3", "neuron_config": {"fused_qkv": True, "vocab_parallel": True}},
+        ),
+        ("llama", {}, {"for_vllm": "0.11.0"}),
+        ("mistral", {}, {"neuron_config": {"vocab_parallel": True}}),
+        ("qwen2", {}, {}),
+        ("qwen3", {}, {}),
+        ("mixtral", {}, {}),
+        ("qwen3_moe", {}, {}),
+    ],
+)
+def test_compile_and_load_without_a_tracer(tmp_path, monkeypatch, family, fields, options):
+    monkeypatch.syspath_prepend(tnx.SITE)
+    monkeypatch.setenv("PATH", tnx.environment()["PATH"])
+    monkeypatch.setattr(child, "describe", real.describe)
+    monkeypatch.setattr(child, "compile_model", real.compile_model)
+    random_checkpoint(tmp_path / "source", family, **fields)
+    options = {**OURS, "max_model_len": 64, **options}
+    options["neuron_config"] = {**options.get("neuron_config", {}), "skip_warmup": True}
+    prepared = prepare(tmp_path / "source", out=tmp_path / "out", **options)
+    shutil.rmtree(tmp_path / "source")
+
+    job = {"path": prepared.path, "graphs": compile(prepared.path).path}
+    ((name, counts),) = real.start(real.load, [job], tmp_path / "jobs.json")()
+    assert name.startswith("Neuron") and name.endswith("ForCausalLM")
+    assert counts == [len(tensors_in(file)) for file in sorted((prepared.path / "weights").iterdir())]

@@ -1,0 +1,71 @@
+"""The logic of scripts/hardware_check.py, with the CPU double as the device."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from tests.backends.tnx.oracle import write_source
+from tests.doubles.tnx import environment
+
+SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
+
+
+@pytest.fixture
+def check(on_double, tmp_path):
+    """Runs the script on a tiny model. Returns its status, each stage's outcome, and the report."""
+    source = on_double(write_source, tmp_path / "source", device="run")
+    words = ["?", "The", "capital", "of", "France", "is", *map(str, range(314))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(source / "tokenizer.json"))
+
+    def run(device="run", **variables):
+        variables = {**os.environ, **environment(device), **variables}
+        command = [sys.executable, SCRIPT, "--model", source, "--report", tmp_path / "report.md"]
+        status = subprocess.run(command, env=variables, check=False).returncode
+        report = (tmp_path / "report.md").read_text()
+        rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| ")][1:5]
+        return status, [row[1] for row in rows], report
+
+    return run
+
+
+def test_a_sound_device_passes(check):
+    status, outcomes, report = check()
+    assert (status, outcomes) == (0, ["passed"] * 4)
+    assert "same as the CPU reference" in report and "MiB" in report
+
+
+def test_a_device_that_computes_nothing_fails(check):
+    status, outcomes, report = check("keep")
+    assert (status, outcomes) == (1, ["passed", "passed", "passed", "FAILED"])
+    assert "and the CPU reference [" in report
+
+
+def test_a_failed_compile_is_quoted_and_ends_the_check(check):
+    status, outcomes, report = check(NEURON_DOUBLE_COMPILER="fail")
+    assert (status, outcomes) == (1, ["passed", "passed", "FAILED", "skipped"])
+    assert "XCG815" in report
+
+
+def test_the_report_holds_no_secrets(monkeypatch):
+    script = runpy.run_path(SCRIPT)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up/secret+value")
+    monkeypatch.setenv("HOME", "/home/someone")
+    secrets = [
+        "made-up/secret+value",
+        "hf_" + "a" * 30,
+        "AKIA" + "B" * 16,
+        "/home/someone",
+        "user:word",
+        "Signature=abc",
+    ]
+    detail = "failed: {} {} {} {}/model https://{}@example.com/file?{}".format(*secrets)
+    report = script["report"]({"model": [script["Row"]("prepare", "FAILED", detail)]})
+    assert "failed: " in report and "~/model" in report
+    assert [secret for secret in secrets if secret in report] == []

@@ -1,0 +1,195 @@
+"""`compile` and `load` with the real library: what they compute, what they reuse, and what they refuse."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import neuron_loader
+from neuron_loader.api.load import load_folder
+from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
+from neuron_loader.paths import graphs_dir
+from neuron_loader.store.manifest import open_folder
+from tests.backends.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
+from tests.backends.tnx.test_same_as_stock import NINE_HEADS, ON_DEVICE, TILEABLE
+from tests.doubles.tnx import environment
+from tests.support.cases import NAMES, keywords_of, load_case, source_of
+
+
+@pytest.fixture
+def folder(on_double, tmp_path):
+    return prepare(on_double(write_source, tmp_path / "source"), tmp_path / "prepared")
+
+
+def logit_error(tmp_path, config, options):
+    """The largest difference from transformers over a prompt and two more tokens, against the logits' spread."""
+    import torch
+    import transformers
+
+    source = write_source(tmp_path / "source", **config)
+    tokens = torch.tensor([[3, 50, 7, 60, 9, 31]])
+    expected = transformers.AutoModelForCausalLM.from_pretrained(source).float()(tokens).logits[0, 3:]
+    model = neuron_loader.load(prepare(source, tmp_path / "prepared", dtype="f32", **options))
+    logits = [model(tokens[:, :4], None)]
+    logits += [model(tokens[:, at : at + 1], torch.tensor([at], dtype=torch.int32)) for at in (4, 5)]
+    return ((torch.cat(logits) - expected).abs().max() / expected.std()).item()
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "tolerance"),
+    [
+        *[({"family": family}, {}, 1e-3) for family in CONFIGS],
+        (NINE_HEADS, {}, 1e-3),
+        ({"hidden_size": 48, "num_attention_heads": 6}, {"tp": 4}, 1e-3),  # padded within each group of heads
+        ({"num_attention_heads": 4}, {"tp": 6}, 1e-3),  # a KV head for each query head, and then padding
+        ({"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}, {"tp": 4}, 1e-3),
+        ({}, {"tp": 4, "neuron_config": ON_DEVICE}, 1e-3),
+        ({}, {"quantize": "s8"}, 0.1),
+        ({"family": "gpt2"}, {"quantize": "s8"}, 0.1),
+        (NINE_HEADS, {"quantize": "f8e4m3fn"}, 0.5),
+        (TILEABLE, {"neuron_config": {"weight_tiling": True}}, 1e-3),
+    ],
+    ids=str,
+)
+def test_the_graphs_compute_transformers_logits(on_double, tmp_path, tnx_release, config, options, tolerance):
+    if tnx_release < (0, 12) and (config is TILEABLE or options.get("quantize") == "f8e4m3fn"):
+        pytest.skip("this option came later")
+    assert on_double(logit_error, tmp_path, config, options, device="run") < tolerance
+
+
+def greedy_tokens(name):
+    import torch
+    import transformers
+
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt").input_ids
+    ours = neuron_loader.load(name, tp=2, dtype="f32", **SHAPES).sample(prompt, 13, top_k=1)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name).to(torch.float32)
+    return ours.tolist(), reference.generate(prompt, max_length=13, do_sample=False).tolist()
+
+
+@pytest.mark.skipif(not os.environ.get("NEURON_LOADER_TEST_HUB"), reason="set NEURON_LOADER_TEST_HUB=1 to use the hub")
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_a_real_model_gives_transformers_greedy_tokens(on_double, name):
+    ours, expected = on_double(greedy_tokens, name, device="run")
+    assert ours == expected
+
+
+def neuron_prep(*arguments, **variables):
+    command = [sys.executable, "-m", "neuron_loader", *map(str, arguments), "--json"]
+    done = subprocess.run(command, env={**os.environ, **environment(), **variables}, capture_output=True, check=False)
+    return done.returncode, json.loads(done.stdout)
+
+
+def batch_size_after_load(folder, options=None):
+    return neuron_loader.load(folder, **options or {}).config.batch_size
+
+
+def test_compile_here_and_load_elsewhere(on_double, folder, tmp_path):
+    status, failed = neuron_prep("compile", folder, NEURON_DOUBLE_COMPILER="fail")
+    assert status == 1 and "XCG815" in failed["error"]["message"]
+    _, first = neuron_prep("compile", folder, "--max-num-seqs", 3, NEURONX_DUMP_TO=str(tmp_path / "dump"))
+    assert [graph["cached"] for graph in first["graphs"]] == [False, False]
+    _, more = neuron_prep("compile", folder, "--max-num-seqs", 3, "--prompt-buckets", "8,32")
+    assert [graph["name"] for graph in more["graphs"] if not graph["cached"]] == ["context-seqlen8-batch3"]
+
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    for gone in (folder, tmp_path / "source", graphs_dir()):
+        shutil.rmtree(gone)
+    assert on_double(batch_size_after_load, moved, {"cached_only": True}) == 3
+    assert on_double(batch_size_after_load, moved, {"max_model_len": 16}) == 1
+
+
+def failure_and_device_calls(folder, options, load=neuron_loader.load):
+    from torch_neuronx import device
+    from transformers_neuronx import decoder, ops, quantize, utils
+
+    def library():
+        return [dict(vars(owner)) for owner in (ops, quantize, utils, decoder.DecoderLayer)]
+
+    before = library()
+    device.calls.clear()
+    with pytest.raises(NeuronLoaderError) as caught:
+        load(folder, **options)
+    assert library() == before, "a patch was left in place"
+    return caught.value, list(device.calls)
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "kind", "text"),
+    [
+        ({}, {"cached_only": True}, NeuronLoaderError, "Compiling was turned off"),
+        ({"NEURON_DOUBLE_COMPILER": "fail"}, {}, NeuronLoaderError, "XCG815"),
+        ({"NEURON_VOCAB_PAD_DIVISOR": "128"}, {}, MismatchError, "NEURON_VOCAB_PAD_DIVISOR"),
+        ({"NEURON_PP_STAGES": "2"}, {}, UnsupportedError, "several machines"),
+        ({}, {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}, UnsupportedError, "cannot build"),
+    ],
+)
+def test_a_refusal_comes_before_the_device_is_touched(
+    on_double, folder, monkeypatch, tnx_release, variables, options, kind, text
+):
+    if tnx_release < (0, 12) and "neuron_config" in options:
+        pytest.skip("this version builds its graphs with any top_k")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    error, calls = on_double(failure_and_device_calls, folder, options)
+    assert type(error) is kind and text in error.message and calls == []
+
+
+def load_unchecked(path, **changes):
+    """Past the comparison of settings, as when a version of the library wants other tensors than we expect."""
+    folder = open_folder(path)
+    load_folder(folder, replace(folder.manifest.settings, **changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"dtype": "f16"}, "as torch.float16 [64, 160], and it is torch.bfloat16 [64, 160]"),
+        ({"tp": 1}, "as torch.bfloat16 [64, 320], and it is torch.bfloat16 [64, 160]"),
+        ({"neuron_config": ON_DEVICE}, "needs pre_layer_parameter0*0 in DecoderLMHead.safetensors"),
+    ],
+)
+def test_every_tensor_is_matched_before_the_first_upload(on_double, folder, changes, text):
+    error, calls = on_double(failure_and_device_calls, folder, changes, load_unchecked)
+    assert type(error) is MismatchError and text in error.message and calls == []
+
+
+@pytest.mark.parametrize("file", ["decoder_layer_1.safetensors", "host_embedding.safetensors"])
+def test_a_flipped_bit_is_never_loaded(on_double, folder, file):
+    data = bytearray((folder / file).read_bytes())
+    data[-5] ^= 1
+    (folder / file).write_bytes(data)
+    error, calls = on_double(failure_and_device_calls, folder, {})
+    assert f"{file}: " in error.message and "checksum" in error.message and "parallel_run_neuron" not in calls
+
+
+def embed(folder, token):
+    import torch
+
+    neuron_loader.load(folder)(torch.tensor([[1, token]]))
+
+
+@pytest.mark.parametrize("token", [-1, 320])
+def test_a_token_outside_the_vocabulary_is_an_error(on_double, folder, token):
+    with pytest.raises(IndexError, match="outside the vocabulary"):
+        on_double(embed, folder, token)
+
+
+def stock_loader_differences(tmp_path, name):
+    """The library reads our folder, and the source, with no code of ours."""
+    source = source_of(name, tmp_path / "source")
+    folder = neuron_loader.prepare(source, out=tmp_path / "prepared", **{**SHAPES, **keywords_of(load_case(name))}).path
+    settings = open_folder(folder).manifest.settings
+    presharded, ordinary = (snapshot(stock_load(path, settings)) for path in (folder, source))
+    return [path for path in ordinary if path.startswith("model.graph") and presharded.get(path) != ordinary[path]]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if load_case(name).get("stock_loader") == "ok"])
+def test_the_librarys_own_presharded_loader_reads_our_folders(on_double, tmp_path, tnx_release, name):
+    if tnx_release < (0, 12):
+        pytest.skip("this version has no presharded loader")
+    assert on_double(stock_loader_differences, tmp_path, name) == []
