@@ -13,14 +13,13 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
 
 from neuron_loader.doctor.rules import RULES, Finding, Versions
 from neuron_loader.doctor.sdk_cache import check_sdk_cache, sdk_cache_url
 from neuron_loader.host import memory
 from neuron_loader.host.files import free_disk, nearest_existing, text_or_empty
 from neuron_loader.host.instances import device_files, find_instance
-from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, release, requirement
+from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, parse_version, requirement
 from neuron_loader.paths import cache_root
 from neuron_loader.units import GiB, format_size
 
@@ -168,11 +167,8 @@ def _installed(versions: Versions) -> bool:
 
 
 def _meets(version: str, specifier: SpecifierSet) -> bool:
-    try:
-        public = Version(version).public
-    except InvalidVersion:  # a source tree's "0.13.x"
-        public = ".".join(map(str, release(version))) or "0"
-    return specifier.contains(public, prereleases=True)
+    parsed = parse_version(version)
+    return specifier.contains(parsed.public if parsed else "0", prereleases=True)
 
 
 def _needs(dist: str) -> Iterator[Requirement]:

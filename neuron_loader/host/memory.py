@@ -9,6 +9,7 @@ from neuron_loader.host.files import text_or_empty
 from neuron_loader.units import KiB
 
 _ROOT = Path("/")
+_highest_rss = 0
 
 
 class Cgroup(NamedTuple):
@@ -17,13 +18,19 @@ class Cgroup(NamedTuple):
     """Without clean page cache, which the kernel takes back before it kills anything."""
 
 
-def current_rss() -> int:
-    return _figures(_ROOT / "proc/self/status")["VmRSS"] * KiB
+def current_rss(root: Path = _ROOT) -> int:
+    global _highest_rss
+    rss = _figures(root / "proc/self/status")["VmRSS"] * KiB
+    _highest_rss = max(_highest_rss, rss)
+    return rss
 
 
-def peak_rss() -> int:
-    """This process's own peak. `ru_maxrss` would also carry the peak of the process that started it."""
-    return _figures(_ROOT / "proc/self/status")["VmHWM"] * KiB
+def peak_rss(root: Path = _ROOT) -> int:
+    """This process's own peak. gVisor keeps none, so there it is the most that `current_rss` has seen.
+
+    `ru_maxrss` would also carry the peak of the process that started this one.
+    """
+    return _figures(root / "proc/self/status").get("VmHWM", 0) * KiB or max(current_rss(root), _highest_rss)
 
 
 def memory_limit(root: Path = _ROOT) -> int:

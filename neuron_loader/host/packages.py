@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from packaging.version import InvalidVersion, Version
+
 from neuron_loader.host.files import text_or_empty
 
 NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
@@ -65,10 +67,17 @@ def package_state(dist: str) -> PackageState:
     return PackageState(dist, "absent")
 
 
-def release(version: str) -> tuple[int, ...]:
-    """The leading numbers of a version, for comparing: (0, 13) for "0.13.x"."""
-    numbers = re.match(r"\d+(\.\d+)*", version)
-    return tuple(int(part) for part in numbers[0].split(".")) if numbers else ()
+def parse_version(text: str) -> Version | None:
+    """`text` as a version, or None if it is not one. AWS's source trees write "0.13.x" for 0.13."""
+    try:
+        return Version(text.removesuffix(".x"))
+    except InvalidVersion:
+        return None
+
+
+def release(text: str) -> tuple[int, ...]:
+    """The numbers of a version, for comparing: (0, 6, 6) for "0.6.6.post1+neuron215". Empty if it is not one."""
+    return version.release if (version := parse_version(text)) else ()
 
 
 def requirement(dist: str) -> str:

@@ -14,7 +14,6 @@ from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.plans.matrix import Scales
 from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.stream.budget import Geometry
-from neuron_loader.stream.mapping import surviving_truncation
 from neuron_loader.stream.render import Magnitudes, Renderer
 from neuron_loader.stream.schedule import Band, Measure, Strip, Task, scales_of, schedule
 from neuron_loader.stream.supply import Supply
@@ -77,7 +76,7 @@ def execute(
     # Workers take tasks in order, and a task waits only for earlier ones, so none can wait for ever.
     measuring: dict[Scales, list[_Result]] = {}
     latest: dict[Piece, _Result] = {}
-    with surviving_truncation(), ThreadPoolExecutor(geometry.workers, "band") as pool, closing(supply):
+    with ThreadPoolExecutor(geometry.workers, "band") as pool, closing(supply):
         try:
             for index, task in enumerate(schedule(plan, geometry, done, spill)):
                 while running and (task.fence or len(running) > geometry.workers):

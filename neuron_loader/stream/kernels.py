@@ -11,7 +11,7 @@ from neuron_loader.plans.matrix import Scheme
 from neuron_loader.plans.outputs import TILE
 
 try:
-    from neuron_loader.stream._transpose import transpose
+    from neuron_loader.stream._kernels import transpose
 except ImportError:
     COMPILED = False
 else:
@@ -108,16 +108,13 @@ def tile_rows(source: Array, target: Array, rows: int) -> None:
 
 def _copy(source: Array, target: Array) -> None:
     if _suits_compiled(source, target):
-        rows, columns = (source.ctypes.data, source.strides[0]), (target.ctypes.data, target.strides[1])
-        transpose(*rows, *columns, source.shape[0], source.shape[1], source.itemsize)
+        transpose(_bits(source), _bits(target).T)
     else:
         _bits(target)[...] = _bits(source)
 
 
 def _suits_compiled(source: Array, target: Array) -> bool:
-    """The compiled kernel takes bare addresses, so this is all that keeps it inside the arrays."""
-    alike = source.shape == target.shape and source.itemsize == target.itemsize <= 4
-    return COMPILED and alike and _has_rows(source) and _has_rows(target.T)
+    return COMPILED and source.itemsize <= 4 and _has_rows(source) and _has_rows(target.T)
 
 
 def _has_rows(matrix: Array) -> bool:

@@ -58,9 +58,13 @@ def read_ahead(path: Path, offset: int, size: int) -> None:
         os.sendfile(null, fd, offset, size)  # reads whatever that did not, and copies nothing
 
 
-def populate(address: int, size: int) -> None:
-    """Map pages in one call rather than a fault each. `mmap.madvise` would hold the GIL while the disk is read."""
-    _libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _POPULATE_READ)
+def populate(address: int, size: int) -> bool:
+    """Map pages in one call rather than a fault each. False if one cannot be read, which Linux tells from 5.14 on.
+
+    `mmap.madvise` would hold the GIL while the disk is read.
+    """
+    failed = _libc.madvise(address - address % mmap.PAGESIZE, size + address % mmap.PAGESIZE, _POPULATE_READ)
+    return not failed or ctypes.get_errno() != errno.EFAULT
 
 
 def is_cached(path: Path) -> bool:

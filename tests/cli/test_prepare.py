@@ -79,7 +79,13 @@ def test_debug_shows_the_traceback(tmp_path):
 
 def test_ctrl_c(source, tmp_path):
     command = [*COMMAND, source, "--out", tmp_path / "out", "--compile", "skip"]
-    with exclusive(tmp_path / ".out.lock"), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+    # A shell's background job ignores SIGINT, and so would a child of a pytest that runs as one.
+    options = {
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with exclusive(tmp_path / ".out.lock"), subprocess.Popen(command, **options) as child:
         next(line for line in child.stderr if line.startswith("Waiting for another process"))
         child.send_signal(signal.SIGINT)
         assert child.stderr.read().startswith("error: Interrupted.")

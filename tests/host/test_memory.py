@@ -2,6 +2,7 @@
 
 import pytest
 
+from neuron_loader.host import memory
 from neuron_loader.host.memory import available_memory, memory_limit
 from neuron_loader.units import GiB, MiB
 
@@ -54,3 +55,13 @@ def test_the_smaller_of_host_and_cgroup(name, tmp_path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(f"{text}\n")
     assert (memory_limit(tmp_path), available_memory(tmp_path)) == (limit, available)
+
+
+def test_gvisor_keeps_no_peak_so_it_is_the_most_that_was_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_highest_rss", 0)
+    status = tmp_path / "proc/self/status"
+    status.parent.mkdir(parents=True)
+    for kib in (100, 900, 300):
+        status.write_text(f"Name:\tpython\nVmSize:\t5000 kB\nVmRSS:\t{kib} kB\nVmData:\t0 kB\n")
+        assert memory.current_rss(tmp_path) == kib * 1024
+    assert memory.peak_rss(tmp_path) == 900 * 1024

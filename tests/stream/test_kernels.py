@@ -69,6 +69,17 @@ def test_a_transpose_between_strided_views(source_step, target_step):
 
 
 @needs_compiled
+@pytest.mark.parametrize(
+    "target",
+    [np.zeros((64, 64), "u2"), np.zeros((128, 64), "u1"), np.zeros((128, 128), "u2")[:, ::2], bytes(128 * 128), 0],
+    ids=["small", "narrow", "strided", "read-only", "address"],
+)
+def test_the_compiled_kernel_refuses_a_target_that_it_would_overrun(target):
+    with pytest.raises((ValueError, TypeError, BufferError)):
+        kernels.transpose(np.ones((64, 128), "u2"), target)
+
+
+@needs_compiled
 @pytest.mark.parametrize("keywords", [{}, {"dtype": "f32"}, {"dtype": "f16", "tp": 3}, {"quantize": "s8"}])
 @pytest.mark.parametrize("geometry", [None, Geometry(workers=2, band=40_000, window=30_000)])
 def test_a_folder_is_the_same_with_either_transpose(keywords, geometry, tmp_path):

@@ -168,19 +168,18 @@ def test_a_source_that_changes_mid_run(change, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-@pytest.mark.parametrize("when", ["True", "target.strides[0] < target.strides[1]"], ids=["copying", "transposing"])
-def test_a_source_that_shrinks_under_a_mapping_is_an_error_and_not_a_bus_error(when, tmp_path):
+@pytest.mark.parametrize("fault", ["pass", "linux._POPULATE_READ = -1"], ids=["linux-5.14", "older-linux"])
+def test_a_source_that_shrinks_under_a_mapping_is_an_error_and_not_a_bus_error(fault, tmp_path):
     script = f"""
 import os, sys
 from neuron_loader.cli.main import main
-from neuron_loader.stream.kernels import Kernels
+from neuron_loader.stream import linux, mapping
 
-convert = Kernels.convert
-def truncating(self, source, target):
-    if {when}:
-        os.truncate(sys.argv[1], 0)
-    convert(self, source, target)
-Kernels.convert = truncating
+def truncating(address, size):
+    os.truncate(sys.argv[1], 0)
+    return linux.populate(address, size)
+mapping.populate = truncating
+{fault}
 main()
 """
     file = save(tmp_path) / "model.safetensors"

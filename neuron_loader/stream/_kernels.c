@@ -3,7 +3,6 @@
  * It needs only SSE2, which every x86-64 processor has. Memory is the limit, so wider vectors would buy little.
  */
 
-#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <emmintrin.h>
 #include <stdint.h>
@@ -88,26 +87,36 @@ SPECIALISED void matrix(Rows source, Rows target, Py_ssize_t height, Py_ssize_t 
     _mm_sfence(); /* the disk and other threads must see those stores */
 }
 
+static int has_rows(const Py_buffer *view) {
+    return view->ndim == 2 && (view->shape[1] < 2 || view->strides[1] == view->itemsize);
+}
+
 static PyObject *transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    Py_ssize_t source_address, target_address, height, width;
-    Rows source, target;
-    int size;
-    if (!PyArg_ParseTuple(arguments, "nnnnnni", &source_address, &source.stride, &target_address, &target.stride,
-                          &height, &width, &size))
-        return NULL;
-    if (size != 1 && size != 2 && size != 4)
-        return PyErr_Format(PyExc_ValueError, "elements of %d bytes cannot be transposed", size);
-    source.start = (char *)source_address;
-    target.start = (char *)target_address;
+    PyObject *from_object, *to_object, *result = NULL;
+    Py_buffer in = {0}, out = {0};
+    if (!PyArg_ParseTuple(arguments, "OO", &from_object, &to_object) ||
+        PyObject_GetBuffer(from_object, &in, PyBUF_STRIDED_RO) || PyObject_GetBuffer(to_object, &out, PyBUF_STRIDED))
+        goto done;
+    const Py_ssize_t size = in.itemsize;
+    if (!has_rows(&in) || !has_rows(&out) || in.shape[0] != out.shape[1] || in.shape[1] != out.shape[0] ||
+        size != out.itemsize || (size != 1 && size != 2 && size != 4)) {
+        PyErr_SetString(PyExc_ValueError, "the target is not the source's transpose, in rows of 1, 2 or 4 byte elements");
+        goto done;
+    }
+    const Rows source = {in.buf, in.strides[0]}, target = {out.buf, out.strides[0]};
     Py_BEGIN_ALLOW_THREADS
-    if (size == 1) matrix(source, target, height, width, 1);
-    if (size == 2) matrix(source, target, height, width, 2);
-    if (size == 4) matrix(source, target, height, width, 4);
+    if (size == 1) matrix(source, target, in.shape[0], in.shape[1], 1);
+    if (size == 2) matrix(source, target, in.shape[0], in.shape[1], 2);
+    if (size == 4) matrix(source, target, in.shape[0], in.shape[1], 4);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    result = Py_NewRef(Py_None);
+done:
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    return result;
 }
 
 static PyMethodDef methods[] = {{"transpose", transpose, METH_VARARGS, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_transpose", .m_methods = methods};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__transpose(void) { return PyModuleDef_Init(&definition); }
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }
