@@ -1,0 +1,74 @@
+"""What a release prepared and compiled stays a cache hit.
+
+`keys.json` holds a spread of requests, each with the folder name that the release gave it and the facts of the graph
+entries that it made. Never change a row: add one. A back end whose bytes were wrong raises its `revision` instead.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+import neuron_loader
+from neuron_loader.compiling.compiler import Graph, cached_neff
+from neuron_loader.compiling.sets import Request
+from neuron_loader.compiling.toolchain import find_toolchain
+from neuron_loader.paths import graphs_dir
+from neuron_loader.store.entries import obtain
+from neuron_loader.store.manifest import GRAPHS, open_folder
+from tests.support.cases import source_of
+from tests.support.hub import REPO, serving
+
+PINNED = json.loads((Path(__file__).parent / "keys.json").read_text())
+ROWS = PINNED["requests"]
+
+
+@pytest.fixture
+def toolchain(tmp_path, monkeypatch):
+    """Packages that have the recorded versions and no code, so that anything but a hit fails."""
+    for name, version in PINNED["versions"].items():
+        module = "neuronxcc" if name == "neuronx-cc" else name.replace("-", "_")
+        (tmp_path / "site" / module).mkdir(parents=True)
+        (tmp_path / "site" / module / "__init__.py").write_text(f"__version__ = '{version}'")
+    (tmp_path / "site/neuronx-cc").touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PATH", str(tmp_path / "site"), prepend=":")
+
+
+def from_the_hub(row, tmp_path, monkeypatch):
+    """A local source's key holds its path and times, so only a remote one has a key that can be pinned."""
+    with serving(source_of(row["case"], tmp_path / "source")) as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        return neuron_loader.prepare(REPO, compile="skip", **row["options"])
+
+
+def plant(root, facts, file):
+    def build(new, _):
+        (new / file).write_text("as the release left it")
+        (new / "weights").symlink_to("../../weights")
+
+    with obtain(root, "released", facts, build, None) as entry:
+        return entry.path
+
+
+@pytest.mark.parametrize("row", ROWS, ids=[row["folder"] + "-" + row["set"] for row in ROWS])
+def test_a_released_request_finds_its_weights_and_graphs(row, toolchain, tmp_path, monkeypatch):
+    prepared = from_the_hub(row, tmp_path, monkeypatch)
+    assert prepared.path.name == row["folder"]
+    assert prepared.settings.to_json() == row["set_facts"]["settings"]
+
+    released = plant(prepared.path / GRAPHS, row["set_facts"], "model.pt")
+    assert released.name == row["set"]
+    assert neuron_loader.compile(prepared.path, cached_only=True).path == released
+
+    if "neff_facts" in row:
+        released = plant(graphs_dir(), row["neff_facts"], "graph.neff")
+        request = Request(open_folder(prepared.path), prepared.settings, find_toolchain("tnx"), cached_only=True)
+        with cached_neff(Graph("token", b"hlo", ("--execute-repetition=1",)), request) as entry:
+            assert entry.path == released
