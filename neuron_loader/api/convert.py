@@ -9,7 +9,6 @@ import xxhash
 
 from neuron_loader import __version__
 from neuron_loader.checkpoint.companions import contents
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
 from neuron_loader.plans.outputs import Piece, Plan, header, offsets
@@ -82,10 +81,8 @@ def convert(
 
 
 def require_unchanged(checkpoint: Checkpoint) -> None:
-    """A remote file is checked with every response instead."""
     for place in (*checkpoint.places, *checkpoint.companions.values()):
-        if isinstance(place, LocalFile):
-            place.require_unchanged()
+        place.require_unchanged()
 
 
 def _resume(
@@ -116,7 +113,7 @@ def _copy(checkpoint: Checkpoint, name: str, folder: Path) -> FileRecord:
 
 def _require_disk(checkpoint: Checkpoint, plan: Plan, geometry: Geometry, work: Path) -> None:
     pieces = sum(len(output.ranks) for output in plan.outputs)
-    local = (place.size for place in checkpoint.companions.values() if isinstance(place, LocalFile))
+    local = (place.size for place in checkpoint.companions.values() if place.path)
     needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry) + spool_bytes(plan)
     needed -= sum(path.stat().st_blocks * 512 for path in work.rglob("*") if path.is_file())
     if needed > (free := shutil.disk_usage(work).free):

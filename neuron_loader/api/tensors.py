@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from neuron_loader.checkpoint import SourceTensor, open_checkpoint
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.dtypes import NUMPY, Array
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.units import MiB
@@ -42,8 +41,7 @@ def _read(tensor: SourceTensor, pool: ThreadPoolExecutor) -> Array:
     raw, dtype = np.empty(tensor.extent, np.uint8), NUMPY[tensor.dtype]
     with explaining_os_errors():
         list(pool.map(partial(_read_chunk, tensor, raw), range(0, len(raw), _CHUNK)))
-        if isinstance(tensor.place, LocalFile):
-            tensor.place.require_unchanged()
+        tensor.place.require_unchanged()
     strided = np.ndarray(tensor.shape, dtype, raw, strides=[stride * dtype.itemsize for stride in tensor.strides])
     return np.require(strided, requirements="C")
 

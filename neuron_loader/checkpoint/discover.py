@@ -8,7 +8,7 @@ from pathlib import Path
 
 from neuron_loader.checkpoint import text
 from neuron_loader.checkpoint.companions import checked, companion_names
-from neuron_loader.checkpoint.local import LocalFile, LocalFolder
+from neuron_loader.checkpoint.local import LocalFolder
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.torch_file import read_torch_file
 from neuron_loader.checkpoint.types import Checkpoint, Place, Repository, SourceTensor
@@ -47,7 +47,6 @@ def open_checkpoint(
         config=normalised,
         tensors=tensors,
         companions={name: checked(repository.place(name)) for name in companion_names(repository.names)},
-        download_bytes=sum(place.size for place in places if not isinstance(place, LocalFile)),
     )
 
 

@@ -14,6 +14,8 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 class LocalFile(Place):
+    path: Path
+
     def __init__(self, path: Path, identity: str | None = None) -> None:
         self.path = path
         self.name = str(path)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from threading import Event
 from typing import Any
 
@@ -27,10 +28,23 @@ class Place(ABC):
     """For messages. It never holds a token or a signature."""
     identity: str
     """Changes whenever the contents do."""
+    path: Path | None = None
+    """The file on this machine that holds these bytes, if one does."""
+    scratch = 0
+    """The memory that a worker needs to make these bytes, if they are computed."""
 
     @property
     @abstractmethod
     def size(self) -> int: ...
+
+    @property
+    def files(self) -> tuple["Place", ...]:
+        """The stored files that these bytes come from: this one, unless they are computed."""
+        return (self,)
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(file.size for file in self.files if not file.path)
 
     @abstractmethod
     def stream(self, offset: int, size: int, cancelled: Event | None = None) -> Iterator[bytes]:
@@ -43,6 +57,9 @@ class Place(ABC):
 
     def remember(self) -> None:  # noqa: B027
         """Keep what was read so far, which has proved sound, to save asking for it again."""
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise SourceChangedError if it has changed. A remote file is checked with every response instead."""
 
 
 class Repository(ABC):
@@ -100,8 +117,6 @@ class Checkpoint:
     tensors: Mapping[str, SourceTensor]
     companions: Mapping[str, Place]
     """The tokenizer, chat template and generation config, by file name."""
-    download_bytes: int
-    """The size of the weights that are not on this machine."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -110,7 +125,12 @@ class Checkpoint:
     @cached_property
     def places(self) -> list[Place]:
         """The files that hold tensors."""
-        return list(dict.fromkeys(tensor.place for tensor in self.tensors.values()))
+        return list(dict.fromkeys(file for tensor in self.tensors.values() for file in tensor.place.files))
+
+    @property
+    def download_bytes(self) -> int:
+        """The size of the weights that are not on this machine."""
+        return sum(place.download_bytes for place in self.places)
 
     @property
     def identity(self) -> list[Any]:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.types import Place, SourceTensor
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.stream import linux, mapping
@@ -51,8 +50,8 @@ class Supply:
                     self._upcoming.append((index, chunk))
                 self._last_use[chunk] = index
         self._chunks_left = Counter(chunk.span for chunk in self._last_use)
-        files = {span.place for span in self._chunks_left if isinstance(span.place, LocalFile)}
-        self._cold = {file for file in files if not linux.is_cached(file.path)}
+        paths = {span.place.path for span in self._chunks_left}
+        self._cold = {path for path in paths if path and not linux.is_cached(path)}
         """The files that we bring into the page cache, and so may drop from it."""
         self._started: dict[Chunk, Future[None]] = {}
         self._early: deque[int] = deque()
@@ -69,9 +68,8 @@ class Supply:
             first_use, chunk = self._upcoming.popleft()
             if first_use > index:
                 self._early.append(first_use)
-            if isinstance(place := chunk.span.place, LocalFile):
-                where = place.path, chunk.start, self._size(chunk)
-                self._started[chunk] = self._readers.submit(linux.read_ahead, *where)
+            if path := chunk.span.place.path:
+                self._started[chunk] = self._readers.submit(linux.read_ahead, path, chunk.start, self._size(chunk))
             else:
                 self._started[chunk] = self._fetchers.submit(self._fetch, chunk)
         return [self._started[chunk] for chunk in self._chunks(task)]
@@ -81,14 +79,14 @@ class Supply:
         for chunk in self._chunks(task):
             if self._last_use[chunk] == index:
                 del self._started[chunk]
-                if not isinstance(place := chunk.span.place, LocalFile):
+                if not (path := chunk.span.place.path):
                     self._unspool(chunk)
-                elif place in self._cold:
-                    linux.drop_cached(place.path, chunk.start, self._size(chunk))
+                elif path in self._cold:
+                    linux.drop_cached(path, chunk.start, self._size(chunk))
 
     def windows(self, tensor: SourceTensor, rows: range) -> mapping.Windows:
         span = _span(tensor)
-        path = tensor.place.path if isinstance(tensor.place, LocalFile) else self._file(span)
+        path = tensor.place.path or self._file(span)
         return mapping.windows(tensor, rows, self._geometry.window, path, tensor.offset - span.offset)
 
     def close(self) -> None:
@@ -151,15 +149,12 @@ class Supply:
 
 def spool_bytes(plan: Plan) -> int:
     """The most that the spool will hold: what two outputs read as one gives way to the next, and what is ahead."""
-    remote = [
-        {_span(tensor) for tensor in output.split.tensors if not isinstance(tensor.place, LocalFile)}
-        for output in plan.outputs
-    ]
+    remote = [{_span(tensor) for tensor in output.split.tensors if not tensor.place.path} for output in plan.outputs]
     sizes = [sum(span.size for span in spans) for spans in remote]
     return min(sum(sizes), sum(sorted(sizes)[-2:]) + _AHEAD)
 
 
 def _span(tensor: SourceTensor) -> Span:
-    if isinstance(tensor.place, LocalFile):
+    if tensor.place.path:
         return Span(tensor.place, 0, tensor.place.size)
     return Span(tensor.place, tensor.offset, tensor.extent)
