@@ -38,7 +38,7 @@ SECRET_SHAPE = re.compile(r"hf_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|(?<=://)[^/\
 
 
 def prepare(known):
-    options = {name: known[name] for name in ("tp", "dtype", "max_model_len")}
+    options = {name: known[name] for name in ("layout", "tp", "dtype", "max_model_len")}
     prepared = neuron_loader.prepare(known["model"], compile="skip", for_vllm="none", **options)
     detail = f"{prepared.settings.layout} layout{', already in the cache' * prepared.cached}"
     return {"folder": str(prepared.path), "layout": prepared.settings.layout, "detail": detail}
@@ -75,7 +75,7 @@ def vllm(known):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "neuron_loader", "serve", known["model"], "--tp", known["tp"]]
-    command += ["--dtype", known["dtype"], "--max-model-len", known["max_model_len"], "--"]
+    command += ["--layout", known["layout"], "--dtype", known["dtype"], "--max-model-len", known["max_model_len"], "--"]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "checked"]
     server = subprocess.Popen(list(map(str, command)))  # the supervisor ends it with this stage
     while not is_listening(port):
@@ -187,6 +187,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL, help="a small model, run in f32 (default: %(default)s)")
     parser.add_argument("--large", nargs="?", const=LARGE_MODEL, metavar="MODEL", help=f"also {LARGE_MODEL}, in bf16")
+    parser.add_argument("--layout", default="auto", help="as for neuron-prep (default: %(default)s)")
     parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("--report", type=Path, default=Path("hardware-report.md"), help="default: %(default)s")
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
@@ -201,7 +202,8 @@ def main():
     results = {}
     for model, dtype, length, new_tokens in runs[: 2 if arguments.large else 1]:
         source = os.path.abspath(model) if os.path.isdir(model) else model
-        known = {"model": source, "tp": arguments.tp, "dtype": dtype, "max_model_len": length, "new_tokens": new_tokens}
+        known = {"model": source, "layout": arguments.layout, "tp": arguments.tp, "dtype": dtype}
+        known |= {"max_model_len": length, "new_tokens": new_tokens}
         results[f"{model}, {dtype}, tp {arguments.tp}"] = list(check_model(known))
     arguments.report.write_text(text := report(results))
     print(text, f"Written to {arguments.report}.", sep="\n")

@@ -3,10 +3,10 @@
 import runpy
 from types import SimpleNamespace
 
-from tests.doubles.vllm import SITE
+from tests.doubles.tnx import LIBRARY
 
-# Run as a file, since importing the stand-in package would replace our own load for the rest of the run.
-tnx = SimpleNamespace(**runpy.run_path(str(SITE / "transformers_neuronx" / "config.py")))
+# Run as a file, since importing the package would make the library seem installed for the rest of the run.
+tnx = SimpleNamespace(**runpy.run_path(str(LIBRARY / "transformers_neuronx" / "config.py")))
 
 
 def write_packages(root, files):

@@ -21,6 +21,7 @@ KILLED_ARGUMENTS = {
         "--gpu-memory-utilization=0.9",
     ],
 }
+CHECKOUT = Path(__file__).parents[2]
 START_SECONDS = 300
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -50,7 +51,7 @@ class Vllm:
         self.variables = os.environ | QUIET | variables
         self.variables |= {
             "PATH": os.pathsep.join([str(programs), self.variables["PATH"]]),
-            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, *paths])),
             "NEURON_LOADER_CACHE": str(scratch / "cache"),
             "VLLM_CACHE_ROOT": str(scratch / "vllm"),
         }

@@ -9,7 +9,7 @@ import pytest
 from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxdi, tnx
-from tests.doubles.vllm import SITE, platform_paths
+from tests.doubles.vllm import platform_paths
 from tests.vllm.model import MODEL
 from tests.vllm.server import KILLED_ARGUMENTS
 
@@ -17,13 +17,21 @@ COMPILER = {"PATH": tnx.environment()["PATH"]}
 SHAPES = ["--max-num-seqs", "4", "--max-model-len", "2048", "--swap-space", "0"]
 
 
-def device_settings(server):
-    return json.loads(re.search(r"Device settings: (.*)", server.log)[1])
+@pytest.fixture
+def tnx_vllm(real_vllm):
+    """Makes a release that drives our own load, over the small double of transformers-neuronx."""
+    return lambda version: real_vllm(version, tnx.LIBRARY, tnx.SITE, **COMPILER)
+
+
+def compiled_settings(vllm):
+    """Of each set of graphs that a server or `neuron-prep` has asked for."""
+    records = vllm.scratch.glob("cache/weights/*/graphs/*/entry.json")
+    return [json.loads(record.read_bytes())["facts"]["settings"] for record in records]
 
 
 @pytest.mark.parametrize("version", KILLED_ARGUMENTS)
-def test_the_command_that_was_killed_serves(version, real_vllm, check_answers):
-    vllm = real_vllm(version, SITE)
+def test_the_command_that_was_killed_serves(version, tnx_vllm, check_answers):
+    vllm = tnx_vllm(version)
     with vllm.serve("neuron-prep", "serve", "--", f"--model={MODEL}", *KILLED_ARGUMENTS[version]) as server:
         check_answers()
         assert "Converting" in server.log
@@ -31,34 +39,34 @@ def test_the_command_that_was_killed_serves(version, real_vllm, check_answers):
         server.send_signal(signal.SIGTERM)
         assert server.wait(60) == -signal.SIGTERM  # uvicorn shuts down, then dies of the signal
         assert "Shutting down" in server.log
-    assert vllm.prepare(MODEL, "--tp", "2")["settings"] == device_settings(server)
+    assert compiled_settings(vllm) == [vllm.prepare(MODEL, "--tp", "2", "--cached-only")["settings"]]
 
 
-def test_plain_vllm_serve_loads_through_the_plugin(real_vllm, check_answers):
-    vllm = real_vllm("0.6.6.post1", SITE)
+def test_plain_vllm_serve_loads_through_the_plugin(tnx_vllm, check_answers):
+    vllm = tnx_vllm("0.6.6.post1")
     with vllm.serve("vllm", "serve", MODEL, "-tp", "2", *SHAPES) as server:
         check_answers()
     assert "Converting" in server.log
 
-    ahead_of_time = vllm.prepare(MODEL, "--tp", "2")
+    ahead_of_time = vllm.prepare(MODEL, "--tp", "2", "--cached-only")
     assert ahead_of_time["cached"]
-    assert ahead_of_time["settings"] == device_settings(server)
+    assert compiled_settings(vllm) == [ahead_of_time["settings"]]
     assert ahead_of_time["settings"]["neuron_config"]["on_device_generation"]
 
 
 @pytest.mark.parametrize("version", ["0.6.6.post1", "0.10.1.1"])
-def test_the_printed_command_asks_for_what_was_prepared(version, real_vllm, check_answers):
-    vllm = real_vllm(version, SITE)
+def test_the_printed_command_asks_for_what_was_prepared(version, tnx_vllm, check_answers):
+    vllm = tnx_vllm(version)
     unusual = ["--max-num-seqs", "3", "--prompt-buckets", "64,2048", "--neuron-config", '{"fuse_qkv": false}']
     prepared = vllm.prepare(MODEL, "--tp", "2", *unusual, NEURON_ON_DEVICE_SAMPLING_DISABLED="1")
     with vllm.serve(*serve_command(prepared["path"], Settings.from_json(prepared["settings"]))) as server:
         check_answers()
     assert "Converting" not in server.log
-    assert device_settings(server) == prepared["settings"]
+    assert compiled_settings(vllm) == [prepared["settings"]]
 
 
-def test_a_folder_that_disagrees_stops_the_server(real_vllm):
-    vllm = real_vllm("0.6.6.post1", SITE)
+def test_a_folder_that_disagrees_stops_the_server(tnx_vllm):
+    vllm = tnx_vllm("0.6.6.post1")
     folder = vllm.prepare(MODEL, "--tp", "3")["path"]
     server = vllm.run("vllm", "serve", folder, "-tp", "2", *SHAPES)
     assert server.returncode != 0

@@ -1,4 +1,4 @@
-"""These tests need the real transformers-neuronx on the import path. They run it over the CPU double."""
+"""A test here runs the real transformers-neuronx over the CPU double. With `on_both`, it runs the small double too."""
 
 import importlib.util
 import multiprocessing
@@ -12,6 +12,14 @@ import pytest
 from neuron_loader.host.packages import installed_version, release
 from tests.doubles import tnx as double
 
+REAL = pytest.param("real", marks=pytest.mark.real_library)
+on_both = pytest.mark.parametrize("library", ["small", REAL])
+
+
+def pytest_generate_tests(metafunc):
+    if "library" in metafunc.fixturenames and on_both.mark not in metafunc.definition.own_markers:
+        metafunc.parametrize("library", [REAL])
+
 
 def require(*modules):
     for module in modules:
@@ -19,17 +27,20 @@ def require(*modules):
             pytest.skip(f"the CPU double needs {module}")
 
 
-@pytest.fixture(scope="session")
-def tnx_release():
+@pytest.fixture
+def tnx_release(library):
+    require("torch", "transformers")
+    if library == "small":
+        return 0, 13
     version = installed_version("transformers-neuronx")
     if version is None:
         pytest.skip("transformers-neuronx cannot be imported; it is on AWS's index, not PyPI")
-    require("torch", "transformers", "google.protobuf")
+    require("google.protobuf", "jax")
     return release(version)[:2]
 
 
-def enter_double():
-    sys.path.insert(0, str(double.SITE))
+def enter_double(*folders):
+    sys.path[:0] = map(str, folders)
     warnings.simplefilter("ignore")
 
 
@@ -40,19 +51,27 @@ def call_with(environment, function, arguments):
 
 
 @pytest.fixture(scope="session")
-def worker(tnx_release):
-    """One other process, so that the double's packages are imported once and never into pytest's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), enter_double) as pool:
-        yield pool
+def workers():
+    """A process for each library, started on first use, so that none is imported twice or into pytest's own."""
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawn, enter_double, [double.SITE]) as real,
+        ProcessPoolExecutor(1, spawn, enter_double, [double.SITE, double.LIBRARY]) as small,
+    ):
+        yield {"real": real, "small": small}
 
 
 @pytest.fixture
-def on_double(worker):
-    """Calls a function in the worker, with this test's environment."""
+def double_environment(library, tnx_release):
+    """Makes the variables of a process that has this test's library and environment."""
+    return lambda device="run": {**os.environ, **double.environment(device, small=library == "small")}
+
+
+@pytest.fixture
+def on_double(workers, library, double_environment):
+    """Calls a function in the library's worker."""
 
     def call(function, *arguments, device="keep"):
-        if device == "run":
-            require("jax")
-        return worker.submit(call_with, {**os.environ, **double.environment(device)}, function, arguments).result()
+        return workers[library].submit(call_with, double_environment(device), function, arguments).result()
 
     return call

@@ -1,6 +1,5 @@
 """The logic of scripts/hardware_check.py, with the CPU double as the device."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -10,13 +9,12 @@ import pytest
 import tokenizers
 
 from tests.backends.tnx.oracle import write_source
-from tests.doubles.tnx import environment
 
 SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
 
 
 @pytest.fixture
-def check(on_double, tmp_path):
+def check(on_double, double_environment, tmp_path):
     """Runs the script on a tiny model. Returns its status, each stage's outcome, and the report."""
     source = on_double(write_source, tmp_path / "source", device="run")
     words = ["?", "The", "capital", "of", "France", "is", *map(str, range(314))]
@@ -25,8 +23,8 @@ def check(on_double, tmp_path):
     tokenizer.save(str(source / "tokenizer.json"))
 
     def run(device="run", **variables):
-        variables = {**os.environ, **environment(device), **variables}
-        command = [sys.executable, SCRIPT, "--model", source, "--report", tmp_path / "report.md"]
+        variables = double_environment(device) | variables
+        command = [sys.executable, SCRIPT, "--model", source, "--layout", "tnx", "--report", tmp_path / "report.md"]
         status = subprocess.run(command, env=variables, check=False).returncode
         report = (tmp_path / "report.md").read_text()
         rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| ")][1:5]

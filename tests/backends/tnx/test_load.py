@@ -1,4 +1,4 @@
-"""`compile` and `load` with the real library: what they compute, what they reuse, and what they refuse."""
+"""`compile` and `load` over the double: what they compute, what they reuse, and what they refuse."""
 
 import json
 import os
@@ -14,9 +14,9 @@ from neuron_loader.api.load import load_folder
 from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
 from neuron_loader.paths import graphs_dir
 from neuron_loader.store.manifest import open_folder
+from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
-from tests.backends.tnx.test_same_as_stock import NINE_HEADS, ON_DEVICE, TILEABLE
-from tests.doubles.tnx import environment
+from tests.backends.tnx.test_same_as_stock import BSH, NINE_HEADS, ON_DEVICE, TILEABLE
 from tests.support.cases import NAMES, keywords_of, load_case, source_of
 
 
@@ -39,15 +39,27 @@ def logit_error(tmp_path, config, options):
     return ((torch.cat(logits) - expected).abs().max() / expected.std()).item()
 
 
+PLAIN_LLAMAS = [
+    ({}, {}),
+    (NINE_HEADS, {}),
+    ({"hidden_size": 48, "num_attention_heads": 6}, {"tp": 4}),  # padded within each group of heads
+    ({"num_attention_heads": 4}, {"tp": 6}),  # a KV head for each query head, and then padding
+    ({"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}, {"tp": 4}),
+    ({}, {"tp": 4, "neuron_config": ON_DEVICE}),
+    (NINE_HEADS, {"neuron_config": BSH}),
+]
+
+
+@on_both
+@pytest.mark.parametrize(("config", "options"), PLAIN_LLAMAS, ids=str)
+def test_a_loaded_llama_computes_transformers_logits(on_double, tmp_path, config, options):
+    assert on_double(logit_error, tmp_path, config, options, device="run") < 1e-3
+
+
 @pytest.mark.parametrize(
     ("config", "options", "tolerance"),
     [
-        *[({"family": family}, {}, 1e-3) for family in CONFIGS],
-        (NINE_HEADS, {}, 1e-3),
-        ({"hidden_size": 48, "num_attention_heads": 6}, {"tp": 4}, 1e-3),  # padded within each group of heads
-        ({"num_attention_heads": 4}, {"tp": 6}, 1e-3),  # a KV head for each query head, and then padding
-        ({"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}, {"tp": 4}, 1e-3),
-        ({}, {"tp": 4, "neuron_config": ON_DEVICE}, 1e-3),
+        *[({"family": family}, {}, 1e-3) for family in CONFIGS if family != "llama"],
         ({}, {"quantize": "s8"}, 0.1),
         ({"family": "gpt2"}, {"quantize": "s8"}, 0.1),
         (NINE_HEADS, {"quantize": "f8e4m3fn"}, 0.5),
@@ -78,17 +90,21 @@ def test_a_real_model_gives_transformers_greedy_tokens(on_double, name):
     assert ours == expected
 
 
-def neuron_prep(*arguments, **variables):
-    command = [sys.executable, "-m", "neuron_loader", *map(str, arguments), "--json"]
-    done = subprocess.run(command, env={**os.environ, **environment(), **variables}, capture_output=True, check=False)
-    return done.returncode, json.loads(done.stdout)
+@pytest.fixture
+def neuron_prep(double_environment):
+    def run(*arguments, **variables):
+        command = [sys.executable, "-m", "neuron_loader", *map(str, arguments), "--json"]
+        done = subprocess.run(command, env=double_environment() | variables, capture_output=True, check=False)
+        return done.returncode, json.loads(done.stdout)
+
+    return run
 
 
 def batch_size_after_load(folder, options=None):
     return neuron_loader.load(folder, **options or {}).config.batch_size
 
 
-def test_compile_here_and_load_elsewhere(on_double, folder, tmp_path):
+def test_compile_here_and_load_elsewhere(on_double, neuron_prep, folder, tmp_path):
     status, failed = neuron_prep("compile", folder, NEURON_DOUBLE_COMPILER="fail")
     assert status == 1 and "XCG815" in failed["error"]["message"]
     _, first = neuron_prep("compile", folder, "--max-num-seqs", 3, NEURONX_DUMP_TO=str(tmp_path / "dump"))
@@ -118,6 +134,7 @@ def failure_and_device_calls(folder, options, load=neuron_loader.load):
     return caught.value, list(device.calls)
 
 
+@on_both
 @pytest.mark.parametrize(
     ("variables", "options", "kind", "text"),
     [
@@ -125,18 +142,21 @@ def failure_and_device_calls(folder, options, load=neuron_loader.load):
         ({"NEURON_DOUBLE_COMPILER": "fail"}, {}, NeuronLoaderError, "XCG815"),
         ({"NEURON_VOCAB_PAD_DIVISOR": "128"}, {}, MismatchError, "NEURON_VOCAB_PAD_DIVISOR"),
         ({"NEURON_PP_STAGES": "2"}, {}, UnsupportedError, "several machines"),
-        ({}, {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}, UnsupportedError, "cannot build"),
     ],
 )
-def test_a_refusal_comes_before_the_device_is_touched(
-    on_double, folder, monkeypatch, tnx_release, variables, options, kind, text
-):
-    if tnx_release < (0, 12) and "neuron_config" in options:
-        pytest.skip("this version builds its graphs with any top_k")
+def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeypatch, variables, options, kind, text):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     error, calls = on_double(failure_and_device_calls, folder, options)
     assert type(error) is kind and text in error.message and calls == []
+
+
+def test_the_librarys_own_refusal_is_explained(on_double, folder, tnx_release):
+    if tnx_release < (0, 12):
+        pytest.skip("this version builds its graphs with any top_k")
+    options = {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}
+    error, calls = on_double(failure_and_device_calls, folder, options)
+    assert type(error) is UnsupportedError and "cannot build" in error.message and calls == []
 
 
 def load_unchecked(path, **changes):
@@ -145,6 +165,7 @@ def load_unchecked(path, **changes):
     load_folder(folder, replace(folder.manifest.settings, **changes))
 
 
+@on_both
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
@@ -158,6 +179,7 @@ def test_every_tensor_is_matched_before_the_first_upload(on_double, folder, chan
     assert type(error) is MismatchError and text in error.message and calls == []
 
 
+@on_both
 @pytest.mark.parametrize("file", ["decoder_layer_1.safetensors", "host_embedding.safetensors"])
 def test_a_flipped_bit_is_never_loaded(on_double, folder, file):
     data = bytearray((folder / file).read_bytes())
@@ -173,6 +195,7 @@ def embed(folder, token):
     neuron_loader.load(folder)(torch.tensor([[1, token]]))
 
 
+@on_both
 @pytest.mark.parametrize("token", [-1, 320])
 def test_a_token_outside_the_vocabulary_is_an_error(on_double, folder, token):
     with pytest.raises(IndexError, match="outside the vocabulary"):

@@ -93,9 +93,25 @@ def copies_kv_heads_into_padding(config, options):
     return kv_heads and kv_heads < heads and heads % tp and (heads + -heads % tp) % kv_heads == 0
 
 
+def expected_refusal(config, options):
+    """Words of our refusal, for the draws that the library would build into a wrong model."""
+    family, tp, experts = config["family"], options["tp"], CONFIGS["mixtral"]["num_local_experts"]
+    if options["quantize"] and family in ("bloom", "mixtral"):
+        return "--quantize cannot cover"
+    if family == "mixtral" and {"attention_layout", "weight_tiling"} & set(options["neuron_config"]):
+        return "Mixtral's graph cannot take"
+    if family == "mixtral" and experts % tp and tp % experts:
+        return "experts of width"
+    return None
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_drawn_case(on_double, tmp_path, tnx_release, seed):
     config, options = draw(seed)
+    if refusal := expected_refusal(config, options):
+        with pytest.raises(UnsupportedError, match=refusal):
+            on_double(differences, tmp_path, config, options)
+        return
     try:
         found = on_double(differences, tmp_path, config, options)
         if found and tnx_release < (0, 12) and copies_kv_heads_into_padding(config, options):
@@ -106,5 +122,3 @@ def test_drawn_case(on_double, tmp_path, tnx_release, seed):
         assert found == {}
     except LibraryRefusedError as error:
         pytest.skip(f"the ordinary load fails: {error}")
-    except UnsupportedError as error:
-        pytest.skip(f"refused: {error.message}")

@@ -1,7 +1,8 @@
 """A CPU double of the packages under transformers-neuronx: the device, the tracer and the compiler.
 
-transformers-neuronx itself is not doubled. Put the real one on the import path, and `site` and
-`bin` beside it through `environment`. The double's "NEFF" is the graph itself, which jaxlib runs.
+Put the real transformers-neuronx on the import path, and `site` and `bin` beside it through `environment`. The
+double's "NEFF" is the graph itself, which jaxlib runs. Where the real library cannot be had, `library` holds a small
+double of that too.
 
 NEURON_DOUBLE_DEVICE chooses what the device does:
     run   keep every tensor and execute graphs, a replica per rank (the default)
@@ -14,17 +15,18 @@ import os
 from pathlib import Path
 
 SITE = Path(__file__).parent / "site"
+LIBRARY = Path(__file__).parent / "library"
 BIN = Path(__file__).parent / "bin"
 
 
-def environment(device="run"):
-    """The variables that give a new process the double, on top of this one's paths."""
+def environment(device="run", small=False):
+    """The variables that give a new process the double, on top of this one's paths. `small` adds `library`."""
 
-    def in_front(name, folder):
-        return os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+    def in_front(name, *folders):
+        return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
 
     return {
-        "PYTHONPATH": in_front("PYTHONPATH", SITE),
+        "PYTHONPATH": in_front("PYTHONPATH", SITE, *[LIBRARY] * small),
         "PATH": in_front("PATH", BIN),
         "NEURON_DOUBLE_DEVICE": device,
     }

@@ -1,12 +1,7 @@
-"""What real vLLM needs in order to run with no Neuron library installed.
-
-`site` holds a stand-in for transformers-neuronx, with our CPU reference model for a device. `platform` holds a vLLM
-platform in plain torch, for releases that have no Neuron back end.
-"""
+"""`platform` holds a vLLM platform in plain torch, for releases that have no Neuron back end."""
 
 from pathlib import Path
 
-SITE = Path(__file__).parent / "site"
 PLATFORM = Path(__file__).parent / "platform"
 
 

@@ -5,8 +5,6 @@ import zlib
 
 import torch
 
-from torch_neuronx.pyhlo.messages import HloModuleProto
-
 MARKER = b"not a NEFF\n"
 calls = []  # the name of every operator called, for tests of what touches the device and when
 
@@ -85,6 +83,8 @@ class ParallelModel:
         self.executable = None
 
     def load(self):
+        from torch_neuronx.pyhlo.messages import HloModuleProto  # only real graphs need protobuf
+
         if not self.neff.startswith(MARKER):
             raise RuntimeError("the double's compiler did not make this NEFF")
         self.graph = HloModuleProto.FromString(self.neff.removeprefix(MARKER))

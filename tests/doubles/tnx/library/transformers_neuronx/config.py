@@ -38,6 +38,7 @@ class NeuronConfig:
     collectives_layout: str = "HSB"
     cast_logits_dtype: str = "float32"
     fuse_qkv: bool = False
+    on_device_embedding: bool = False
     weight_tiling: bool = False
 
 
