@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from neuron_loader.checkpoint import text
@@ -12,6 +11,7 @@ from neuron_loader.checkpoint.local import LocalFolder
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.torch_file import read_torch_file
 from neuron_loader.checkpoint.types import Checkpoint, Place, Repository, SourceTensor
+from neuron_loader.checkpoint.waiting import DaemonPool
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.events import Progress, warn
 from neuron_loader.families.config import normalise
@@ -73,7 +73,7 @@ def _locate(
     if not on_disk:
         from neuron_loader.checkpoint.s3 import S3Prefix
 
-        return S3Prefix(name), None
+        return S3Prefix(name, progress), None
     return (LocalFolder(path), None) if path.is_dir() else (LocalFolder(path.parent), path.name)
 
 
@@ -150,7 +150,7 @@ def _read_index(repository: Repository, index: Place, progress: Progress | None)
             raise InputError(f"{index.name} names {file}, a path outside its folder.", "Shards belong beside it.")
         if file not in repository.names:
             raise InputError(f"{index.name} names the shard {file}, which is missing.", "Download that file too.")
-    with ThreadPoolExecutor(8) as pool:
+    with DaemonPool(8) as pool:
         shards = dict(zip(files, pool.map(_read, [repository.place(file) for file in files]), strict=True))
 
     for tensor, home in homes.items():

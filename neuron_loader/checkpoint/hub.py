@@ -5,31 +5,26 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from threading import Lock
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants
 
 from neuron_loader.checkpoint import text, web
+from neuron_loader.checkpoint.hub_cache import COMMIT, HubCache
 from neuron_loader.checkpoint.local import LocalFile
-from neuron_loader.checkpoint.remote import (
-    RemoteFile,
-    Response,
-    Transient,
-    UnreachableError,
-    memorise,
-    recall,
-    retrying,
-)
+from neuron_loader.checkpoint.remote import RemoteFile, Response, UnreachableError, memorise, recall, retrying
+from neuron_loader.checkpoint.safetensors_file import are_counts
 from neuron_loader.checkpoint.types import Place, Repository
+from neuron_loader.checkpoint.waiting import Transient
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.paths import is_inside
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_ATTEMPTS = 4  # fewer than for weights, so that a machine with no network soon falls back on its cache
+_TIMEOUTS_OF_PATIENCE = 3
 
 Listing = dict[str, Any]
 """The `commit`, and `sizes`: each file's size, or None if that is not known."""
@@ -40,7 +35,7 @@ class HubFolder(Repository):
         parts = model.strip("/").split("/")
         self._repo, self._folder = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
         self._revision, self._keep_download, self._progress = revision, keep_download, progress
-        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{self._repo.replace('/', '--')}"
+        self._cache = HubCache(self._repo)
         self._endpoint = constants.ENDPOINT.rstrip("/")
         token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else huggingface_hub.get_token()
         self._client = web.Client(self._endpoint, token, constants.HF_HUB_DOWNLOAD_TIMEOUT)
@@ -53,24 +48,26 @@ class HubFolder(Repository):
 
     def place(self, name: str) -> Place:
         path = self._folder + name
-        identity, cached = f"{self._repo}@{self.commit}/{path}", self._cache / "snapshots" / str(self.commit) / path
-        if cached.is_file():
-            return LocalFile(cached, identity)
-        if self._keep_download and not constants.HF_HUB_OFFLINE:
-            return LocalFile(self._download(path), identity)
-        url = f"{self._endpoint}/{self._repo}/resolve/{self.commit}/{quote(path)}"
-        return _HubFile(self._repo, path, identity, self._sizes[path], url, self._client)
+        identity, cached = f"{self._repo}@{self.commit}/{path}", self._cache.path(str(self.commit), path)
+        if not cached.is_file():
+            url = f"{self._endpoint}/{self._repo}/resolve/{self.commit}/{quote(path, errors='replace')}"
+            file = _HubFile(self._repo, path, identity, self._sizes[path], url, self._client)
+            if not self._keep_download or constants.HF_HUB_OFFLINE:
+                return file
+            note(self._progress, f"Downloading {path} into the hub's cache.")
+            self._cache.keep(file, file.etag(), cached)
+        return LocalFile(cached, identity)
 
     def _list(self) -> Listing:
         memo = f"{self._endpoint}/{self._repo}@{self._revision}"
         remembered = recall(memo)
-        if remembered and _COMMIT.fullmatch(self._revision):
+        if remembered and COMMIT.fullmatch(self._revision):
             return remembered
         if constants.HF_HUB_OFFLINE:
             cause = "HF_HUB_OFFLINE is set"
         else:
             try:
-                listing = retrying(self._ask_for_listing, self._repo, _LISTING_ATTEMPTS)
+                listing = retrying(self._ask_for_listing, self._repo, _patience(), _LISTING_ATTEMPTS)
             except UnreachableError as error:
                 cause = error.message.removesuffix(".")
             else:
@@ -98,7 +95,7 @@ class HubFolder(Repository):
         info = text.parse_json(bytes(raw), f"The hub's description of {self._repo}", "Check HF_ENDPOINT.")
         try:
             sizes = {file["rfilename"]: file.get("size") for file in info["siblings"] if is_inside(file["rfilename"])}
-            if _COMMIT.fullmatch(info["sha"]) and all(isinstance(size, int | None) for size in sizes.values()):
+            if COMMIT.fullmatch(info["sha"]) and all(size is None or are_counts([size]) for size in sizes.values()):
                 return {"commit": info["sha"], "sizes": sizes}
         except (KeyError, TypeError):
             pass
@@ -106,33 +103,29 @@ class HubFolder(Repository):
 
     def _cached_listing(self) -> Listing | None:
         """What an earlier download by the hub's own client left."""
-        ref = self._cache / "refs" / self._revision
-        commit = ref.read_text().strip() if ref.is_file() else self._revision
-        snapshot = self._cache / "snapshots" / commit
-        if not _COMMIT.fullmatch(commit) or not snapshot.is_dir():
+        if not (commit := self._cache.commit(self._revision)):
             return None
+        snapshot = self._cache.path(commit)
         files = (os.path.relpath(path, snapshot) for path in snapshot.rglob("*") if path.is_file())
         return {"commit": commit, "sizes": dict.fromkeys(files)}
 
-    def _download(self, path: str) -> Path:
-        note(self._progress, f"Downloading {path} into the hub's cache.")
-        try:
-            return Path(huggingface_hub.hf_hub_download(self._repo, path, revision=self.commit))
-        except Exception as error:  # the classes differ between the client's versions, and the text may be a signed URL
-            if isinstance(error, OSError) and error.errno:
-                raise
-            raise NeuronLoaderError(
-                f"{self._repo}/{path} could not be downloaded: {type(error).__name__}.",
-                "Check the network and your access to the model, and run the command again.",
-            ) from None
+
+class _Link(NamedTuple):
+    url: str
+    etag: str | None
+    """The hub's name for the file's contents."""
 
 
 class _HubFile(RemoteFile):
     def __init__(self, repo: str, path: str, identity: str, size: int | None, url: str, client: web.Client) -> None:
-        super().__init__(f"{repo}/{path}", identity, size)
+        super().__init__(f"{repo}/{path}", identity, size, _patience())
         self._repo, self._path, self._url, self._client = repo, path, url, client
-        self._link = url
-        """Where the hub last sent us. Going straight there saves a round trip, and the hub's rate limit."""
+        self._link: _Link | None = None
+        self._looking_up = Lock()
+
+    def etag(self) -> str | None:
+        etag = retrying(self._current_link, self.name, self._patience).etag
+        return etag and etag.removeprefix("W/").strip('"')
 
     @contextmanager
     def request(self, first: int, last: int) -> Iterator[Response]:
@@ -141,27 +134,45 @@ class _HubFile(RemoteFile):
                 f"{self.name} is not in the hub's cache, and HF_HUB_OFFLINE is set.",
                 f"Unset it, or fetch the model first with `hf download {shlex.quote(self._repo)}`.",
             )
-        link = self._link
-        with self._client.get(link, {"Range": f"bytes={first}-{last}"}) as reply:
+        link = self._current_link()
+        with self._client.get(link.url, {"Range": f"bytes={first}-{last}"}) as reply:
             if reply.status == 416:
                 raise self._changed("is shorter than its server first said")
             if reply.status not in (200, 206):
-                if link == self._url and web.origin(reply.url) == web.origin(link):
+                if link.url == self._url and web.origin(reply.url) == web.origin(self._url):
                     raise _refusal(reply, self._repo, self._path)
-                self._link = self._url  # the signed link has expired, and the hub will sign another
+                if self._link is link:  # it has expired, and no other thread has asked for the next
+                    self._link = None
                 raise Transient(f"its download link was refused with {reply.status}")
             if reply.status == 206 and "Content-Range" not in reply.headers:
                 raise Transient("the server did not say which range it sent")
-            self._link = reply.url
-            linked = next(filter(None, (hop.get("X-Linked-ETag") for hop in reply.earlier_headers)), None)
-            versions = {web.origin(reply.url): reply.headers.get("ETag"), "hub": linked}
+            versions = {web.origin(reply.url): reply.headers.get("ETag"), "hub": link.etag}
             length = reply.headers.get("Content-Length", "")
             yield Response(
                 reply.headers["Content-Range"] if reply.status == 206 else None,
-                int(length) if length.isdigit() else None,
+                int(length) if re.fullmatch(r"\d{1,19}", length) else None,
                 {who: etag.removeprefix("W/") for who, etag in versions.items() if etag},
                 reply.body,
             )
+
+    def _current_link(self) -> _Link:
+        """One link for all threads, since the hub allows only some thousands of look-ups in five minutes.
+
+        It is asked for with no Range: the hub signs a link for the range that was asked, and then it serves no other.
+        """
+        locked = self._looking_up.acquire(timeout=self._patience / 2)  # its holder may have been left behind
+        try:
+            if not (link := self._link):
+                url, headers = self._client.locate(self._url)
+                link = self._link = _Link(url, headers.get("X-Linked-ETag") or headers.get("ETag"))
+            return link
+        finally:
+            if locked:
+                self._looking_up.release()
+
+
+def _patience() -> float:
+    return _TIMEOUTS_OF_PATIENCE * constants.HF_HUB_DOWNLOAD_TIMEOUT
 
 
 def _refusal(reply: web.Reply, repo: str, what: str) -> NeuronLoaderError:
@@ -171,6 +182,11 @@ def _refusal(reply: web.Reply, repo: str, what: str) -> NeuronLoaderError:
         return InputError(
             f"{repo} is gated, and we have no token that gives access to it.",
             f"Accept its terms at https://huggingface.co/{repo}, then {log_in}.",
+        )
+    if reply.status == 407:
+        return InputError(
+            f"The proxy refused our login, so {repo} cannot be reached.",
+            "Write it as http://user:password@host:port in HTTPS_PROXY, with @ as %40 and other signs likewise.",
         )
     if code == "RevisionNotFound":
         return InputError(f"{repo} has no {what}.", "Give --revision a branch, tag or commit that it has.")

@@ -7,12 +7,13 @@ import random
 import re
 import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, suppress
 from threading import Event
 from typing import Any, NamedTuple, TypeVar
 
 from neuron_loader.checkpoint.types import Place, SourceChangedError
+from neuron_loader.checkpoint.waiting import Transient, each_within, within
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.paths import headers_dir, key_of, mark_used
 from neuron_loader.units import KiB
@@ -27,16 +28,12 @@ _MEMO_VERSION = 1
 T = TypeVar("T")
 
 
-class Transient(Exception):
-    """A failure that another attempt may not meet. Its text never holds a URL, which may be signed."""
-
-    def __init__(self, cause: str, retry_after: float | None = None) -> None:
-        super().__init__(cause)
-        self.retry_after = retry_after
-
-
 class UnreachableError(NeuronLoaderError):
     """Every attempt failed."""
+
+
+class RangeIgnoredError(NeuronLoaderError):
+    """The server sends a file only from its start."""
 
 
 class Response(NamedTuple):
@@ -48,11 +45,12 @@ class Response(NamedTuple):
     body: Iterator[bytes]
 
 
-def retrying(attempt: Callable[[], T], name: str, attempts: int = ATTEMPTS) -> T:
+def retrying(attempt: Callable[[], T], name: str, patience: float, attempts: int = ATTEMPTS) -> T:
+    """What `attempt` returns, the first time that it does so within `patience` seconds."""
     failures = 0
     while True:
         try:
-            return attempt()
+            return within(patience, attempt)
         except Transient as failure:
             failures += 1
             _back_off(failure, failures, attempts, name, Event())
@@ -72,8 +70,10 @@ def _back_off(failure: Transient, failures: int, attempts: int, name: str, cance
 class RemoteFile(Place):
     """Every response must be for the range that was asked, of the same file as every earlier one."""
 
-    def __init__(self, name: str, identity: str, size: int | None) -> None:
+    def __init__(self, name: str, identity: str, size: int | None, patience: float) -> None:
         self.name, self.identity = name, identity
+        self._patience = patience
+        """The seconds that a reply's headers, or the next READ_SIZE bytes of its body, may take."""
         memo = recall(identity) or {}
         self._size: int | None = memo.get("size", size)
         self._versions: dict[str, str] = memo.get("versions", {})
@@ -91,7 +91,7 @@ class RemoteFile(Place):
                 self._check(response, 0, 0)
 
         if self._size is None:
-            retrying(probe, self.name)
+            retrying(probe, self.name, self._patience)
         assert self._size is not None
         return self._size
 
@@ -110,35 +110,38 @@ class RemoteFile(Place):
         while offset < end:
             began = offset
             try:
-                with self.request(offset, end - 1) as response:
-                    whole_file = self._check(response, offset, end - 1)
-                    for data in response.body:
-                        if cancelled.is_set():
-                            raise InterruptedError
-                        if len(data) > end - offset and not whole_file:
-                            raise self._changed("came with more bytes than were asked for")
-                        data = data[: end - offset]
+                with closing(each_within(self._patience, self._attempt(offset, end), cancelled)) as runs:
+                    for data in runs:
                         offset += len(data)
                         yield data
-                        if offset == end and whole_file:
-                            return
                 if offset < end:
                     raise Transient("the response ended early")
             except Transient as failure:
                 failures = 1 if offset > began else failures + 1
                 _back_off(failure, failures, ATTEMPTS, self.name, cancelled)
 
+    def _attempt(self, offset: int, end: int) -> Generator[bytes, None, None]:
+        with self.request(offset, end - 1) as response:
+            whole_file = self._check(response, offset, end - 1)
+            for data in response.body:
+                if len(data) > end - offset and not whole_file:
+                    raise self._changed("came with more bytes than were asked for")
+                yield data[: end - offset]
+                offset += len(data)
+                if offset >= end and whole_file:
+                    return
+
     def _check(self, response: Response, first: int, last: int) -> bool:
         """Returns whether the body is the whole file, which is of use only from its start."""
         if response.content_range is None:
             size = response.content_length
             if first or (size is None and self._size is None):
-                raise NeuronLoaderError(
+                raise RangeIgnoredError(
                     f"The server of {self.name} ignores Range requests, so the file cannot be streamed.",
                     "Download the model first: add --keep-download for a hub model, or give a local copy.",
                 )
         else:
-            match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.content_range.strip())
+            match = re.fullmatch(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", response.content_range.strip())
             if not match or int(match[1]) != first or int(match[2]) > last or (match[3] == "*" and not self._size):
                 raise Transient("the server answered with another range than was asked for")
             size = None if match[3] == "*" else int(match[3])

@@ -2,15 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, Literal, get_args
 
 from neuron_loader.checkpoint.local import TEMPLATE_FOLDER
-from neuron_loader.checkpoint.remote import READ_SIZE, RemoteFile, Response, Transient
+from neuron_loader.checkpoint.remote import READ_SIZE, RemoteFile, Response, retrying
 from neuron_loader.checkpoint.types import Place, Repository
+from neuron_loader.checkpoint.waiting import Transient
 from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.events import Progress, warn
 from neuron_loader.paths import is_inside
 
+PATIENCE = 30.0
 _CONNECTIONS = 32
+_LISTING_ATTEMPTS = 2  # boto3 makes several of its own in each
+_MALFORMED = ValueError, OverflowError, RuntimeError  # what botocore raises for a bad number or date in a reply
+
+Access = Literal["signed", "paying", "unsigned"]
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -21,14 +29,58 @@ def split_url(url: str) -> tuple[str, str]:
     return bucket, prefix.strip("/")
 
 
-def client() -> Any:
+def client(access: Access = "signed") -> Any:
+    _require_boto3()
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    config = Config(max_pool_connections=_CONNECTIONS, signature_version=UNSIGNED if access == "unsigned" else None)
+    with explaining_s3_errors("S3"):
+        s3 = boto3.session.Session().client("s3", config=config)
+    if access == "paying":
+        s3.meta.events.register("before-call.s3", _offer_to_pay)
+    return s3
+
+
+def client_for(url: str, progress: Progress | None = None) -> Any:
+    """A client that may list `url`: with the user's credentials, as the one who pays, or as nobody.
+
+    If the bucket refuses them all, the error is the one for the user's credentials.
+    """
+    _require_boto3()
+    from botocore import exceptions
+
+    def admitted(access: Access) -> Any:
+        s3, (bucket, prefix) = client(access), split_url(url)
+        s3.list_objects_v2(Bucket=bucket, Prefix=prefix and f"{prefix}/", Delimiter="/", MaxKeys=1)
+        return s3
+
+    refusals: list[Exception] = []
+    with explaining_s3_errors(url):
+        for access in get_args(Access):
+            try:
+                s3 = retrying(partial(admitted, access), url, PATIENCE, _LISTING_ATTEMPTS)
+            except (exceptions.NoCredentialsError, exceptions.ClientError) as error:
+                if isinstance(error, exceptions.ClientError) and _status(error) not in (400, 401, 403):
+                    raise
+                refusals.append(error)
+                continue
+            if access == "paying":
+                warn(progress, f"{url} is in a requester-pays bucket: your AWS account is charged for what we fetch.")
+            return s3
+        raise refusals[0]
+
+
+def _require_boto3() -> None:
     try:
-        import boto3
-        from botocore.config import Config
+        import boto3  # noqa: F401
     except ImportError as error:
         raise InputError("s3:// needs boto3, which is not installed.", "Run `pip install boto3`.") from error
-    with explaining_s3_errors("S3"):
-        return boto3.session.Session().client("s3", config=Config(max_pool_connections=_CONNECTIONS))
+
+
+def _offer_to_pay(params: dict[str, Any], **_: Any) -> None:
+    params["headers"]["x-amz-request-payer"] = "requester"
 
 
 @contextmanager
@@ -53,11 +105,11 @@ def explaining_s3_errors(url: str) -> Iterator[None]:
 
 
 class S3Prefix(Repository):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, progress: Progress | None = None) -> None:
         self._bucket, prefix = split_url(url)
         self._prefix = f"{prefix}/" if prefix else ""
-        self._client = client()
         self.name = f"s3://{self._bucket}/{prefix}".rstrip("/")
+        self._client = client_for(self.name, progress)
         self._objects = self._list(self._prefix) | self._list(f"{self._prefix}{TEMPLATE_FOLDER}/")
         self.names = frozenset(filter(is_inside, self._objects))
         if not self.names:
@@ -67,17 +119,20 @@ class S3Prefix(Repository):
         return _S3Object(self._client, self._bucket, self._objects[name])
 
     def _list(self, prefix: str) -> dict[str, dict[str, Any]]:
-        with explaining_s3_errors(self.name):
+        def attempt() -> dict[str, dict[str, Any]]:
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=prefix, Delimiter="/"
             )
             return {each["Key"].removeprefix(self._prefix): each for page in pages for each in page.get("Contents", [])}
 
+        with explaining_s3_errors(self.name):
+            return retrying(attempt, self.name, PATIENCE, _LISTING_ATTEMPTS)
+
 
 class _S3Object(RemoteFile):
     def __init__(self, s3: Any, bucket: str, listed: dict[str, Any]) -> None:
         name = f"s3://{bucket}/{listed['Key']}"
-        super().__init__(name, f"{name} {listed['ETag']}", listed["Size"])
+        super().__init__(name, f"{name} {listed['ETag']}", listed["Size"], PATIENCE)
         self._client = s3
         self._request = {"Bucket": bucket, "Key": listed["Key"], "IfMatch": listed["ETag"]}
 
@@ -96,7 +151,7 @@ class _S3Object(RemoteFile):
                     yield Response(reply.get("ContentRange"), reply.get("ContentLength"), versions, body)
                 finally:
                     reply["Body"].close()
-            except (*broken, urllib3.exceptions.HTTPError) as error:
+            except (*broken, urllib3.exceptions.HTTPError, *_MALFORMED) as error:
                 raise Transient(type(error).__name__) from None
             except exceptions.ClientError as error:
                 if _status(error) in (404, 412, 416):

@@ -1,5 +1,6 @@
-"""HTTP GET with redirects followed by hand, so that a token reaches only the host that it is for."""
+"""HTTP with redirects followed by hand, so that a token reaches only the host that it is for."""
 
+import http.client
 import os
 import re
 import ssl
@@ -10,16 +11,19 @@ from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
 
 from neuron_loader import __version__
-from neuron_loader.checkpoint.remote import READ_SIZE, Transient
+from neuron_loader.checkpoint.remote import READ_SIZE
+from neuron_loader.checkpoint.waiting import Transient
 
 _MAX_REDIRECTS = 8
 _POOL_SIZE = 32
 _WORTH_RETRYING = (408, 425, 429, 500, 502, 503, 504)
+_BROKEN = urllib3.exceptions.HTTPError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError
+_MALFORMED = ValueError, OverflowError  # from a header that is no URL, number or date
 
 
 class Reply(NamedTuple):
@@ -27,7 +31,6 @@ class Reply(NamedTuple):
     headers: Mapping[str, str]
     url: str
     """After redirects. It may be signed, so it stays out of messages."""
-    earlier_headers: list[Mapping[str, str]]
     body: Iterator[bytes]
 
 
@@ -36,40 +39,51 @@ class Client:
         self._home, self._token, self._timeout = origin(home), token, timeout
         self._pools: dict[str | None, Any] = {}
 
-    @contextmanager
-    def get(self, url: str, headers: Mapping[str, str]) -> Iterator[Reply]:
-        """Raises Transient for a failure that is worth another attempt, while the body is read too."""
-        earlier: list[Mapping[str, str]] = []
-        try:
-            for _ in range(_MAX_REDIRECTS):
-                response = self._send(url, headers)
-                try:
-                    if location := response.get_redirect_location():
-                        earlier.append(response.headers)
-                        url = urljoin(url, location)
-                        response.read(READ_SIZE)  # a connection can be used again only once it is drained
-                        continue
-                    if response.status in _WORTH_RETRYING:
-                        raise Transient(f"the server answered {response.status}", _retry_after(response.headers))
-                    if response.headers.get("Content-Encoding", "identity") != "identity":
-                        raise Transient("the server compressed its answer, although it was asked not to")
-                    body = response.stream(READ_SIZE, decode_content=False)
-                    yield Reply(response.status, response.headers, url, earlier, body)
-                    return
-                finally:
-                    response.close()  # does nothing to a connection that has gone back to its pool
-                    response.release_conn()
-        except (urllib3.exceptions.HTTPError, ssl.SSLError, ConnectionError, TimeoutError) as error:
-            raise Transient(f"{type(error).__name__} from {urlsplit(url).hostname}") from None
+    def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
+        """Where our home sends a request for all of `url`, and its last headers. If it refuses, `url` itself."""
+        link = url
+        for _ in range(_MAX_REDIRECTS):
+            with self._send("HEAD", link, {}) as response:
+                if not (location := response.get_redirect_location()):
+                    return (link, response.headers) if response.status == 200 else (url, {})
+                if origin(link := urljoin(link, location)) != self._home:
+                    return link, response.headers
         raise Transient("the server redirects in a loop")
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> Any:
+    @contextmanager
+    def get(self, url: str, headers: Mapping[str, str]) -> Iterator[Reply]:
+        for _ in range(_MAX_REDIRECTS):
+            with self._send("GET", url, headers) as response:
+                if location := response.get_redirect_location():
+                    url = urljoin(url, location)
+                    response.read(READ_SIZE)  # a connection can be used again only once it is drained
+                    continue
+                if response.headers.get("Content-Encoding", "identity") != "identity":
+                    raise Transient("the server compressed its answer, although it was asked not to")
+                yield Reply(response.status, response.headers, url, response.stream(READ_SIZE, decode_content=False))
+                return
+        raise Transient("the server redirects in a loop")
+
+    @contextmanager
+    def _send(self, method: str, url: str, headers: Mapping[str, str]) -> Iterator[Any]:
+        """Raises Transient for a failure that is worth another attempt, while the body is read too."""
         sent = {"User-Agent": f"neuron-loader/{__version__}", "Accept-Encoding": "identity", **headers}
-        if self._token and origin(url) == self._home:
-            sent["Authorization"] = f"Bearer {self._token}"
-        return self._pool(url).request(
-            "GET", url, headers=sent, redirect=False, retries=False, preload_content=False, timeout=self._timeout
-        )
+        options = {"redirect": False, "retries": False, "preload_content": method == "HEAD", "timeout": self._timeout}
+        host = "the server"
+        try:
+            host = urlsplit(url).hostname or host
+            if self._token and origin(url) == self._home:
+                sent["Authorization"] = f"Bearer {self._token}"
+            response = self._pool(url).request(method, url, headers=sent, **options)
+            try:
+                if response.status in _WORTH_RETRYING:
+                    raise Transient(f"the server answered {response.status}", _retry_after(response.headers))
+                yield response
+            finally:
+                response.close()  # does nothing to a connection that has gone back to its pool
+                response.release_conn()
+        except (*_BROKEN, *_MALFORMED) as error:
+            raise Transient(f"{type(error).__name__} from {host}") from None
 
     def _pool(self, url: str) -> Any:
         parts = urlsplit(url)
@@ -78,7 +92,9 @@ class Client:
             options: dict[str, Any] = {"maxsize": _POOL_SIZE, "ssl_context": self._tls}
             if proxy:
                 proxy_url = proxy if "://" in proxy else f"http://{proxy}"
-                login = urllib3.make_headers(proxy_basic_auth=urllib3.util.parse_url(proxy_url).auth)
+                # urllib3 encodes the login as Latin-1, so this keeps the bytes that the escapes stand for.
+                auth = unquote(urllib3.util.parse_url(proxy_url).auth or "", "latin-1")
+                login = urllib3.make_headers(proxy_basic_auth=auth)
                 self._pools[proxy] = urllib3.ProxyManager(proxy_url, proxy_headers=login, **options)
             else:
                 self._pools[proxy] = urllib3.PoolManager(**options)

@@ -1,18 +1,22 @@
 """Streaming from the hub and from S3, against loopback servers that misbehave."""
 
+import base64
 import itertools
 import os
+import signal
+import subprocess
+import sys
 import threading
 import traceback
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, scan_cache_dir, try_to_load_from_cache
 
 from neuron_loader import InputError, NeuronLoaderError
-from neuron_loader.checkpoint import remote, s3
+from neuron_loader.checkpoint import remote, s3, web
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
 from tests.support.geometry import TINY, TINY_AND_TIGHT, using
-from tests.support.hub import REPO, serving
+from tests.support.hub import REPO, answering, serving
 
 WEIGHTS = "model-00001-of-00002.safetensors"
 DATA_START = 2000  # past the header
@@ -33,10 +37,7 @@ def expected(source, tmp_path):
 @pytest.fixture
 def hub(source, tmp_path, monkeypatch):
     with serving(source) as hub, using(TINY):
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(remote, "FIRST_DELAY", 0.001)
@@ -82,6 +83,26 @@ def stall(handler, *_):
     return hang_up(handler)
 
 
+def drip(handler, *span):
+    headers, body = ranged(handler, *span)
+    handler.answer(206, headers, length=len(body))
+    return trickle(handler)
+
+
+def drip_headers(handler, *_):
+    handler.wfile.write(b"HTTP/1.1 206 Partial Content\r\nX-Slow: ")
+    return trickle(handler)
+
+
+def trickle(handler):
+    """Each byte comes in time for the socket's timeout, and none is right."""
+    for _ in range(300):
+        handler.wfile.write(b"x")
+        threading.Event().wait(0.05)
+    handler.server.hub.folder = None  # whoever is still waiting by now gets nothing more
+    return hang_up(handler)
+
+
 def expire(handler, *_):
     handler.server.hub.signature += 1
     return handler.answer(403)
@@ -101,6 +122,8 @@ def test_each_byte_is_fetched_once_and_none_is_kept(keywords, geometry, hub, sou
         folder = prepare(REPO, out=tmp_path / "out", **keywords).path
     assert contents(folder) == contents(prepare(source, out=tmp_path / "local", **keywords).path)
     assert sum(size for _, _, size in hub.sent) <= 1.01 * sum(file.stat().st_size for file in source.iterdir())
+    assert hub.refused == []
+    assert sorted(hub.resolved) == sorted(file.name for file in source.iterdir())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["local", "out", "source"]
     assert [path.name for path in private_cache.iterdir()] == ["headers"]
 
@@ -112,6 +135,62 @@ def test_a_passing_fault_is_ridden_out(fault, hub, expected, monkeypatch):
     hub.fault = every(15, lambda *request: met.append(1) or fault(*request))
     assert contents(prepare(REPO).path) == expected
     assert met
+
+
+@pytest.mark.parametrize("fault", [drip, drip_headers])
+def test_a_connection_that_drips_is_given_up(fault, hub, expected, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
+    once = iter([fault])
+    hub.fault = lambda handler, name, first, last: (
+        first > DATA_START and last - first > 300 and next(once, lambda *_: False)(handler, name, first, last)
+    )
+    with using(None):
+        assert contents(prepare(REPO).path) == expected
+    assert not list(once)
+
+
+@pytest.mark.parametrize("past", [0, DATA_START], ids=["in the headers", "in the weights"])
+def test_ctrl_c_does_not_wait_for_the_network(past, hub, tmp_path):
+    waiting, released = threading.Event(), threading.Event()
+    hub.fault = lambda _, name, first, last: name == WEIGHTS and first >= past and (waiting.set() or released.wait())
+    command = [sys.executable, "-m", "neuron_loader", REPO, "--layout", "tnx", "--compile", "skip"]
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_DOWNLOAD_TIMEOUT": "600"}
+    run = subprocess.Popen(
+        command, env=os.environ | settings, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    try:
+        assert waiting.wait(60)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(30) == 130
+    finally:
+        run.kill()
+        released.set()
+
+
+def test_a_link_that_expires_is_renewed_once_for_all_threads(hub, expected):
+    def expire_once(*_):
+        hub.fault, hub.signature = lambda *_: False, 1
+
+    hub.fault = every(10, expire_once)
+    assert contents(prepare(REPO).path) == expected
+    assert hub.refused
+    assert hub.resolved.count(WEIGHTS) <= 2
+
+
+def test_a_proxy_s_password_is_percent_decoded(hub, monkeypatch):
+    logins = []
+
+    def refuse(handler):
+        logins.append(handler.headers["Proxy-Authorization"])
+        handler.answer(407)
+
+    with answering(refuse) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.replace("//", "//me%40corp:p%40ss%3A%C3%A9@"))
+        with pytest.raises(InputError, match="proxy refused"):
+            prepare(REPO)
+    assert logins == ["Basic " + base64.b64encode("me@corp:p@ss:é".encode()).decode()]
 
 
 @pytest.mark.parametrize("header", [{"Retry-After": "7"}, {"RateLimit": '"resolvers";r=0;t=7'}])
@@ -145,6 +224,7 @@ def test_a_server_that_ignores_range(hub, source):
     hub.fault = lambda handler, name, *_: handler.answer(200, body=(source / name).read_bytes())
     with pytest.raises(NeuronLoaderError, match=r"ignores Range.*\n.*--keep-download"):
         prepare(REPO)
+    assert contents(prepare(REPO, keep_download=True).path) == contents(prepare(source).path)
 
 
 def test_an_object_that_changes_mid_run(hub, source, tmp_path):
@@ -196,12 +276,28 @@ def test_a_hit_needs_no_download_and_no_network_and_a_new_commit_is_noticed(hub,
 
 def test_a_kept_download_is_used_in_place(hub, expected, tmp_path, monkeypatch):
     assert contents(prepare(REPO, keep_download=True).path) == expected
-    assert list((tmp_path / "hub-cache").rglob(WEIGHTS))
+    assert os.path.islink(try_to_load_from_cache(REPO, WEIGHTS, tmp_path / "hub-cache", hub.commit))
+    assert not scan_cache_dir(tmp_path / "hub-cache").warnings
     hub.sent.clear()
     assert prepare(REPO).cached
     monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert contents(prepare(REPO, revision=hub.commit).path) == expected
+    assert hub.sent == []
+
+
+def test_a_kept_download_resumes_and_serves_the_next_commit(hub, source, expected, monkeypatch):
+    monkeypatch.setattr(web, "READ_SIZE", 1000)
+    hub.fault = lambda handler, name, first, last: (
+        name == WEIGHTS and (hang_up(handler) if first else cut_short(handler, name, first, last))
+    )
+    with pytest.raises(NeuronLoaderError, match="could not be fetched"):
+        prepare(REPO, keep_download=True)
+    hub.fault = lambda *_: False
+    assert contents(prepare(REPO, keep_download=True).path) == expected
+    assert [first > 0 for name, first, _ in hub.sent if name == WEIGHTS] == [True]
+    hub.sent, hub.commit = [], "2" * 40
+    assert contents(prepare(REPO, keep_download=True).path) == expected
     assert hub.sent == []
 
 
@@ -242,6 +338,46 @@ def test_an_s3_object_that_changes_mid_run(bucket, source, tmp_path):
     with pytest.raises(NeuronLoaderError, match="was replaced or deleted"):
         prepare(f"{bucket}/m", out=tmp_path / "out", progress=replace)
     assert not list(tmp_path.glob("*out*"))
+
+
+def s3_with_rule(source, admits):
+    """What S3 answers for a bucket that holds `source` under m/, to the requests whose headers it `admits`."""
+
+    def answer(handler):
+        if not admits(handler.headers):
+            return handler.answer(403, body=b"<Error><Code>AccessDenied</Code></Error>")
+        if "list-type" in handler.path:
+            row = "<Contents><Key>m/{}</Key><ETag>e</ETag><Size>{}</Size></Contents>"
+            rows = "".join(row.format(file.name, file.stat().st_size) for file in source.iterdir())
+            return handler.answer(200, body=f"<ListBucketResult>{rows}</ListBucketResult>".encode())
+        data = (source / handler.path.rpartition("/")[2]).read_bytes()
+        first, last = map(int, handler.headers["Range"].removeprefix("bytes=").split("-"))
+        return handler.answer(206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1])
+
+    return answering(answer)
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_public_bucket(has_keys, bucket, source, expected, monkeypatch):
+    if not has_keys:
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.delenv(name)
+        for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+            monkeypatch.setenv(name, os.devnull)
+    with s3_with_rule(source, lambda headers: "Authorization" not in headers) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        assert contents(prepare("s3://public/m").path) == expected
+    with s3_with_rule(source, lambda headers: False) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        with pytest.raises(InputError, match="AccessDenied" if has_keys else "Unable to locate credentials"):
+            prepare("s3://private/m")
+
+
+def test_a_requester_pays_bucket_is_read_with_a_warning(bucket, source, expected, monkeypatch, caplog):
+    with s3_with_rule(source, lambda headers: "x-amz-request-payer" in headers.get("Authorization", "")) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        assert contents(prepare("s3://paid/m").path) == expected
+    assert "your AWS account is charged" in caplog.text
 
 
 def test_what_s3_lacks(bucket):

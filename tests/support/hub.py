@@ -1,4 +1,7 @@
-"""A hub and its file server on two loopback ports, with faults to order."""
+"""A hub and its file server on two loopback ports, with faults to order.
+
+Like the real one, it signs a link for the Range that the link was asked with, and refuses it for any other.
+"""
 
 import hashlib
 import json
@@ -7,7 +10,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPO = "acme/tiny"
 
@@ -23,7 +26,7 @@ class Hub:
         self.signature = 0
         """Links with another one have expired."""
         self.fault = lambda handler, name, first, last: False
-        self.sent, self.resolved, self.tokens_leaked = [], [], []
+        self.sent, self.resolved, self.refused, self.tokens_leaked = [], [], [], []
         self.url = self.files_url = None
 
     def etag(self, name):
@@ -74,8 +77,9 @@ class _Site(_Handler):
         if not (hub.folder / match[3]).is_file():
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         hub.resolved.append(match[3])
+        signed = f"signature=secret{hub.signature}&range={quote(self.headers.get('Range', 'any'))}"
         headers = {
-            "Location": f"{hub.files_url}/{match[3]}?signature=secret{hub.signature}",
+            "Location": f"{hub.files_url}/{quote(match[3])}?{signed}",
             "X-Repo-Commit": hub.commit,
             "X-Linked-ETag": hub.etag(match[3]),
             "X-Linked-Size": (hub.folder / match[3]).stat().st_size,
@@ -89,9 +93,11 @@ class _Files(_Handler):
         time.sleep(hub.latency)
         if "Authorization" in self.headers:
             hub.tokens_leaked.append(self.headers["Authorization"])
-        if url.query != f"signature=secret{hub.signature}":
+        name, signed = unquote(url.path[1:]), parse_qs(url.query)
+        in_range = signed.get("range") in (["any"], [self.headers.get("Range")])
+        if signed.get("signature") != [f"secret{hub.signature}"] or not in_range:
+            hub.refused.append(name)
             return self.answer(403)
-        name = unquote(url.path[1:])
         size = (hub.folder / name).stat().st_size
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         first, last = (int(asked[1]), min(int(asked[2] or size), size - 1)) if asked else (0, size - 1)
@@ -113,16 +119,23 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(folder, latency=0.0):
-    hub = Hub(folder, latency)
-    servers = [_Server(("127.0.0.1", 0), handler) for handler in (_Site, _Files)]
-    for server in servers:
+def _running(handler, hub=None):
+    with _Server(("127.0.0.1", 0), handler) as server:
         server.hub = hub
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    hub.url, hub.files_url = (f"http://127.0.0.1:{server.server_port}" for server in servers)
-    try:
-        yield hub
-    finally:
-        for server in servers:
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
             server.shutdown()
-            server.server_close()
+
+
+@contextmanager
+def serving(folder, latency=0.0):
+    hub = Hub(folder, latency)
+    with _running(_Site, hub) as hub.url, _running(_Files, hub) as hub.files_url:
+        yield hub
+
+
+def answering(answer):
+    """The URL of a server that leaves every request to `answer(handler)`."""
+    return _running(type("Handler", (_Handler,), {"do_GET": answer}))
