@@ -1,7 +1,7 @@
 """Every failure that we report on purpose. Each class carries the command line's exit status."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from neuron_loader.terminal import printable
@@ -18,6 +18,11 @@ class NeuronLoaderError(Exception):
         super().__init__(message, remedy)
         self.message = printable(message)
         self.remedy = remedy and printable(remedy)
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Make the message and remedy from those that it was raised with, which speak of the command line's flags."""
+        message, remedy = self.args
+        self.message, self.remedy = printable(change(message)), remedy and printable(change(remedy))
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.remedy}" if self.remedy else self.message

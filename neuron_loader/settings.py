@@ -61,9 +61,13 @@ class Settings:
     """transformers-neuronx's NEURON_VOCAB_PAD_DIVISOR."""
     vllm: str | None = None
     """The version of vLLM whose requests `neuron_config` includes."""
+    own_keywords: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """The part of `neuron_config` that the user gave, or None if that is not known. It is in no key."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        """What is stored, and hashed into the names of sets of graphs."""
+        fields = {name: value for name, value in asdict(self).items() if name != "own_keywords"}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Settings":

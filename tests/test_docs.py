@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from neuron_loader import UnsupportedError
-from neuron_loader.backends import LAYOUTS, storage_of
+from neuron_loader.backends import BACKENDS, storage_of
 from neuron_loader.families.config import FAMILIES, normalise
 from neuron_loader.settings import QUANTIZATIONS, Settings
 
@@ -32,7 +32,7 @@ def takes_effect(family, layout, option):
 
 def test_the_table_of_families_and_options():
     def cell(family, layout):
-        if family not in LAYOUTS[layout].families:
+        if family not in BACKENDS[layout].families:
             return "no"
         options = (option for option in (*QUANTIZATIONS, *SWITCHES.split()) if takes_effect(family, layout, option))
         return " ".join(f"`{option}`" for option in options) or "yes"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from neuron_loader.backends.tnx import compile as tnx
+from neuron_loader.backends import BACKENDS
 from neuron_loader.compiling.sets import Compiled, Request
 from neuron_loader.compiling.toolchain import find_toolchain
 from neuron_loader.display import notebook_progress
@@ -13,8 +13,10 @@ from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.memory import available_memory
 from neuron_loader.paths import mark_used
+from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
-from neuron_loader.settings import Options, Settings
+from neuron_loader.request.table import Options
+from neuron_loader.settings import Settings
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder, open_folder
 from neuron_loader.units import format_size, parse_size
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["Compiled", "compile", "compile_folder", "make_request"]
 
 
+@takes_options("weights", "graphs")
 def compile(
     path: str | os.PathLike[str],
     *,
@@ -59,11 +62,7 @@ def compile_folder(
     request = make_request(folder, settings, compile_memory, cached_only, progress)
     with in_use(folder.path):
         mark_used(folder.path)
-        if settings.layout == "tnx":
-            return tnx.compile_graphs(request)
-        from neuron_loader.backends.nxdi import compile as nxdi
-
-        return nxdi.compile_graphs(request)
+        return BACKENDS[settings.layout].compile(request)
 
 
 def make_request(

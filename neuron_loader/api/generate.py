@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from neuron_loader.backends import open_model
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Event, Progress, note
-from neuron_loader.reference import Model, open_model
+from neuron_loader.reference.model import Model
 from neuron_loader.reference.text import as_chat, continuation, end_tokens, open_tokenizer
 from neuron_loader.store.locks import in_use
 

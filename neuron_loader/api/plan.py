@@ -15,8 +15,10 @@ from neuron_loader.host.files import free_disk
 from neuron_loader.host.instances import INSTANCES, Instance, find_instance
 from neuron_loader.paths import cache_root
 from neuron_loader.plans.outputs import Plan
-from neuron_loader.request.resolve import checked, resolve
-from neuron_loader.settings import DEFAULT_MAX_MEMORY, DEFAULT_TP, Options, Settings
+from neuron_loader.request.keywords import takes_options
+from neuron_loader.request.resolve import resolve
+from neuron_loader.request.table import Options, checked, in_groups
+from neuron_loader.settings import DEFAULT_MAX_MEMORY, DEFAULT_TP, Settings
 from neuron_loader.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -86,11 +88,11 @@ class _Request:
         return tp * instance.core_bytes >= 2 * model.layers * model.hidden * model.mlp * max(1, model.experts)
 
 
+@takes_options("source", "weights", "graphs")
 def plan(
     model: str | os.PathLike[str],
     *,
     instance: str | None = None,
-    revision: str | None = None,
     max_memory: str | int = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
     **options: "Unpack[Options]",
@@ -103,7 +105,7 @@ def plan(
     """
     budget, known = parse_size(max_memory, "--max-memory"), find_instance(instance)
     with explaining_os_errors():
-        checkpoint = open_checkpoint(model, revision, progress=progress)
+        checkpoint = open_checkpoint(model, progress=progress, **in_groups(checked(options), "source"))
     request, asked = _Request(checkpoint, options), checked(options).get("tp")
     places = list(_places([known] if known else INSTANCES, asked))
     chosen, tp = request.first_fit(places) or _nearest_miss(request, places)

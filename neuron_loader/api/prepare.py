@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuron_loader.backends import LAYOUTS, make_plan, storage_of
+from neuron_loader.backends import BACKENDS, make_plan, storage_of
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.local import LocalFile
@@ -23,12 +23,14 @@ from neuron_loader.host.memory import peak_rss
 from neuron_loader.paths import folder_name, key_of, mark_used, weights_dir
 from neuron_loader.plans.modules import tied_copies
 from neuron_loader.plans.outputs import Plan
-from neuron_loader.request.resolve import checked, resolve
-from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options, Settings
+from neuron_loader.request.keywords import takes_options
+from neuron_loader.request.resolve import resolve
+from neuron_loader.request.table import Options, checked, in_groups
+from neuron_loader.settings import DEFAULT_MAX_MEMORY, Settings
 from neuron_loader.store.manifest import MANIFEST, Folder, Manifest, open_folder
 from neuron_loader.store.publish import publish, require_ours, staging, tidy, write_synced
 from neuron_loader.stream.budget import Budget, fit
-from neuron_loader.units import format_duration, format_size, parse_size
+from neuron_loader.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,7 +74,7 @@ class Prepared:
         settings = self.settings
         rows = {
             "folder": self.path,
-            "layout": f"{LAYOUTS[settings.layout].library}, tp {settings.tp}, {settings.quantize or settings.dtype}",
+            "layout": f"{BACKENDS[settings.layout].library}, tp {settings.tp}, {settings.quantize or settings.dtype}",
             "size": format_size(self.nbytes),
             "weights": "found in the cache" if self.cached else f"converted in {format_duration(self.seconds)}",
             "graphs": self.graphs.path if self.graphs else "not compiled",
@@ -80,11 +82,11 @@ class Prepared:
         return html_table(self.model, rows.items())
 
 
+@takes_options("source", "weights", "graphs")
 def prepare(
     model: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
     max_memory: str | int | Budget = DEFAULT_MAX_MEMORY,
     instance: str | None = None,
     keep_download: bool = False,
@@ -97,20 +99,17 @@ def prepare(
 ) -> Prepared:
     """Write the per-rank files of `model` to `out` or the cache, adding at most `max_memory` to this process.
 
-    `model` is a hub id, a folder or `s3://bucket/prefix`. The keywords mirror `neuron-prep`'s flags: `tp`, `layout`,
-    `dtype`, `quantize`, `neuron_config`, `for_vllm`, `max_model_len`, `max_num_seqs` and the rest.
+    `model` is a hub id, a folder or `s3://bucket/prefix`. The keywords mirror `neuron-prep`'s flags.
     """
     began, progress = time.monotonic(), progress or notebook_progress()
     budget = max_memory if isinstance(max_memory, Budget) else Budget.added(max_memory)
-    checked(options)
-    if compile not in ("auto", "require", "skip"):
-        raise InputError(f"--compile is {compile!r}.", "Give auto, require or skip.")
-    if compile_memory is not None:
-        parse_size(compile_memory, "--compile-memory")
+    given = checked(options)
     with explaining_os_errors():
         target = find_instance(instance)
-        checkpoint = open_checkpoint(model, revision, keep_download=keep_download, progress=progress)
-        settings = resolve(checkpoint, options, progress)
+        checkpoint = open_checkpoint(
+            model, keep_download=keep_download, progress=progress, **in_groups(given, "source")
+        )
+        settings = resolve(checkpoint, given, progress)
         plan = make_plan(checkpoint, settings)
         for warning in plan.warnings:
             warn(progress, warning)
@@ -212,9 +211,9 @@ def _warn_of_second_head(checkpoint: Checkpoint, settings: Settings, progress: P
         if len({(tensor.dtype, tensor.strides) for tensor in pair}) == 1 and all(map(bytes.__eq__, *streams)):
             return
         differs = "differs"
-    used = "that head" if settings.layout == "tnx" else "the embedding"
+    used = "that head" if BACKENDS[settings.layout].prefers_stored_head else "the embedding"
     warn(
         progress,
         f"{checkpoint.name} has tie_word_embeddings, yet stores an lm_head.weight that {differs} from its embedding. "
-        f"Like {LAYOUTS[settings.layout].library}, we use {used} for the output.",
+        f"Like {BACKENDS[settings.layout].library}, we use {used} for the output.",
     )

@@ -1,80 +1,60 @@
-"""Pure functions from a checkpoint's headers and the settings to a Plan. Nothing here reads or writes."""
+"""One room for each Neuron library, and the registry of them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from neuron_loader.backends.keywords import ignored_field
-from neuron_loader.backends.nxdi import options as nxdi_options
-from neuron_loader.backends.nxdi import weights as nxdi_weights
-from neuron_loader.backends.tnx import options as tnx_options
-from neuron_loader.backends.tnx import weights as tnx_weights
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.nxdi.backend import Nxdi
+from neuron_loader.backends.tnx.backend import Tnx
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families.config import Architecture
-from neuron_loader.plans.heads import Heads
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
+from neuron_loader.store.manifest import open_folder
+
+if TYPE_CHECKING:
+    from neuron_loader.reference.model import Model
+
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Tnx(), Nxdi())}
+"""The oldest library first. Where none is installed, the first that can run a model is chosen."""
 
 
-class Layout(NamedTuple):
-    library: str
-    families: tuple[str, ...]
-    assumed: Callable[[Architecture], Mapping[str, tuple[object, ...]]]
-    storage: Callable[[Mapping[str, Any], Settings], dict[str, Any]]
-    heads: Callable[[Architecture, Settings], Heads]
-    plan: Callable[[Checkpoint, Settings, Mapping[str, Any]], Plan]
-
-
-LAYOUTS = {
-    "tnx": Layout(
-        tnx_options.LIBRARY,
-        tnx_options.FAMILIES,
-        tnx_options.assumed,
-        tnx_options.storage,
-        tnx_options.heads,
-        tnx_weights.plan,
-    ),
-    "nxdi": Layout(
-        nxdi_options.LIBRARY,
-        nxdi_options.FAMILIES,
-        nxdi_options.assumed,
-        nxdi_options.storage,
-        nxdi_options.heads,
-        nxdi_weights.plan,
-    ),
-}
+def able_backends(config: Mapping[str, Any]) -> list[Backend]:
+    return [backend for backend in BACKENDS.values() if not backend.objection(config)]
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
-    if cause := objection(checkpoint, settings.layout):
-        able = [name for name in LAYOUTS if not objection(checkpoint, name)]
-        remedy = f"Use --layout {able[0]}." if able else "Neither Neuron library runs that; choose a model without it."
+    """Every tensor to write, from headers alone."""
+    backend = BACKENDS[settings.layout]
+    if cause := backend.objection(checkpoint.config):
+        layouts = " or ".join(f"--layout {each.name}" for each in able_backends(checkpoint.config))
+        remedy = f"Use {layouts}." if layouts else "No layout of ours runs that exactly; choose a model without it."
         raise UnsupportedError(f"{checkpoint.name}: {cause}.", remedy)
-    return LAYOUTS[settings.layout].plan(checkpoint, settings, storage_of(checkpoint.config, settings))
-
-
-def objection(checkpoint: Checkpoint, name: str) -> str | None:
-    """Why a layout's library cannot run this model, whatever the settings."""
-    layout, model = LAYOUTS[name], checkpoint.architecture
-    if model.family not in layout.families:
-        return f"the {name} layout ({layout.library}) takes {', '.join(layout.families)}, but not {model.family}"
-    if field := ignored_field(checkpoint.config, layout.assumed(model)):
-        return f"config.json has {field}, which {layout.library} would ignore or fail on in a {model.family} model"
-    return None
+    return backend.plan(checkpoint, settings)
 
 
 def storage_of(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """The settings that decide stored bytes, without any that is off or has no effect. Refuses what we cannot do."""
-    facts = {
-        "layout": settings.layout,
-        "tp": settings.tp,
-        "dtype": settings.dtype,
-        "quantize": settings.quantize,
-        **LAYOUTS[settings.layout].storage(config, settings),
-    }
-    return {name: value for name, value in facts.items() if value}
+    return BACKENDS[settings.layout].storage(config, settings)
 
 
 def kv_heads_per_rank(architecture: Architecture, settings: Settings) -> float:
     """A fraction where the cache is shared out by sequence rather than by head."""
-    return len(LAYOUTS[settings.layout].heads(architecture, settings).key_value) / settings.tp
+    return len(BACKENDS[settings.layout].heads(architecture, settings).key_value) / settings.tp
+
+
+def open_model(path: str | os.PathLike[str]) -> Model:
+    """The CPU reference model of a prepared folder. Only headers are read until it is fed."""
+    from neuron_loader.reference.recipe import Recipe
+
+    folder = open_folder(path)
+    settings = folder.manifest.settings
+    if settings.ranks is not None and len(settings.ranks) < settings.tp:
+        raise UnsupportedError(
+            f"{folder.path} holds {len(settings.ranks)} of {settings.tp} ranks, and generating needs them all.",
+            "Check it with `neuron-prep verify`, or prepare it without --ranks.",
+        )
+    return BACKENDS[settings.layout].reference(folder, Recipe.of(folder))

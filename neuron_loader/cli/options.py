@@ -1,92 +1,38 @@
-"""The flags that several commands share. Each reaches the library as the keyword of the same name, None if absent."""
+"""The table of options as flags. Each reaches its command as the keyword of the same name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
 
-from neuron_loader import settings
+from neuron_loader.request import parsing
+from neuron_loader.request.table import TABLE, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def flags(*wanted: str, defaults: Mapping[str, str] = {}) -> Callable[[Command], Command]:
+    """Add the flags of these groups and options. `defaults` replaces what --help says of some defaults."""
+
     def add(command: Command) -> Command:
-        for option in reversed(options):
-            option(command)
+        for name, row in reversed(TABLE.items()):
+            if name in wanted or row.group in wanted:
+                _flag(name, row, defaults.get(name, row.default))(command)
         return command
 
     return add
 
 
-revision_option = click.option("--revision", help="Branch, tag or commit of a hub model.  [default: main]")
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Only the flags that were typed, so that the library's own defaults hold for the rest."""
+    return {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
 
-instance_option = click.option(
-    "--instance", metavar="NAME", help="Check that the model fits this instance type.  [default: this machine's]"
-)
 
-memory_option = click.option(
-    "--max-memory",
-    metavar="SIZE",
-    default=settings.DEFAULT_MAX_MEMORY,
-    show_default=True,
-    help="Cap on the peak resident memory of converting.",
-)
-
-weight_options = _group(
-    click.option("--tp", type=int, metavar="N", help=f"Tensor-parallel degree.  [default: {settings.DEFAULT_TP}]"),
-    click.option(
-        "--layout",
-        type=click.Choice(["auto", *settings.LAYOUTS]),
-        help="transformers-neuronx or NxD Inference.  [default: the installed one, else tnx]",
-    ),
-    click.option(
-        "--dtype",
-        type=click.Choice(["auto", *settings.DTYPES]),
-        help="Type of the stored weights.  [default: the checkpoint's, with f32 as bf16]",
-    ),
-    click.option("--quantize", type=click.Choice(settings.QUANTIZATIONS), help="Store matrices in 8 bits."),
-    click.option("--ranks", metavar="LIST", help="Write only these ranks' files, such as 0-31 (nxdi)."),
-    click.option(
-        "--ignore-tensor",
-        "ignore_tensors",
-        metavar="PATTERN",
-        multiple=True,
-        help="Agree to lose source tensors that the layout has no place for. Takes * and may be repeated.",
-    ),
-)
-
-shape_options = _group(
-    click.option("--neuron-config", metavar="JSON", help="Keywords for the library's own NeuronConfig."),
-    click.option(
-        "--for-vllm",
-        metavar="VERSION|none",
-        help="Take the options that this vLLM will ask for.  [default: the installed one, else none]",
-    ),
-    click.option(
-        "--max-model-len",
-        type=int,
-        metavar="N",
-        help=f"Longest sequence.  [default: {settings.DEFAULT_MAX_MODEL_LEN}, or the model's limit if lower]",
-    ),
-    click.option(
-        "--max-num-seqs",
-        type=int,
-        metavar="N",
-        help=f"Sequences at once.  [default: {settings.DEFAULT_MAX_NUM_SEQS}, "
-        f"or {settings.DEFAULT_VLLM_MAX_NUM_SEQS} for vLLM]",
-    ),
-    click.option("--prompt-buckets", metavar="N,N", help="Prompt lengths to compile a graph for."),
-    click.option("--token-buckets", metavar="N,N", help="Sequence lengths to compile a next-token graph for."),
-    click.option("--target", type=click.Choice(settings.TARGETS), help="Chip to compile for.  [default: trn1/inf2]"),
-    click.option("--compiler-flags", metavar="FLAGS", help="More flags for neuronx-cc."),
-)
-
-compiler_options = _group(
-    click.option(
-        "--compile-memory",
-        metavar="SIZE",
-        help="Stop compilers that pass this much memory.  [default: what is available, less a margin]",
-    ),
-    click.option("--cached-only", is_flag=True, help="Fail rather than compile a graph that is not in the cache."),
-)
+def _flag(name: str, row: Option, default: str | None) -> Callable[[Any], Any]:
+    help = f"{row.help}  [default: {default}]" if default else row.help
+    if row.parse is parsing.switch:
+        return click.option(name, *row.flags, is_flag=True, help=help)
+    kind = int if row.metavar == "N" else str
+    return click.option(
+        name, *row.flags, type=kind, metavar=row.metavar, multiple=row.parse is parsing.texts, help=help
+    )

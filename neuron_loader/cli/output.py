@@ -66,6 +66,7 @@ class _Interrupted(NeuronLoaderError):
 
 def _explained(cause: BaseException) -> NeuronLoaderError:
     if isinstance(cause, NeuronLoaderError):
+        cause.reword(str)  # back from Python's keywords to flags
         return cause
     if isinstance(cause, KeyboardInterrupt):
         return _Interrupted("Interrupted.", "The same command carries on from the work that was finished.")

@@ -111,7 +111,7 @@ def test_other_people_s_files_are_never_replaced(source, tmp_path):
     (tmp_path / ".new.partial/new").write_text("mine")
     before = contents(tmp_path)
     for target in (out, source, out / "notes.txt", tmp_path / "new"):
-        with pytest.raises(InputError, match="--out"):
+        with pytest.raises(InputError, match=r"(Give|change) out"):
             prepare(source, out=target, tp=4)
     assert contents(tmp_path) == before
 

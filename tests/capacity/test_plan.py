@@ -128,7 +128,7 @@ def test_every_family_is_forecast_as_it_is_then_written(name, tmp_path):
 
 def test_prepare_makes_the_same_checks_before_writing(llama, private_cache):
     request = {"instance": "inf2.xlarge", "layout": "tnx", "for_vllm": "none"}
-    with pytest.raises(ResourceError, match="--max-num-seqs 12 --max-model-len 8192"):
+    with pytest.raises(ResourceError, match="max_num_seqs=12 max_model_len=8192"):
         neuron_loader.prepare(llama, max_num_seqs=256, max_model_len=8192, **request)
     with pytest.raises(InputError, match="needs 8 NeuronCores"):
         neuron_loader.prepare(llama, tp=8, **request)

@@ -4,14 +4,16 @@ from typing import Any
 
 import click
 
-from neuron_loader.cli.options import compiler_options, shape_options
+from neuron_loader.cli.options import flags, given
 from neuron_loader.cli.output import Output, reporting
+from neuron_loader.request.table import TABLE
+
+_AS_PREPARED = {name: "as DIR was prepared" for name, row in TABLE.items() if row.group == "graphs"}
 
 
 @click.command("compile", short_help="Compile a prepared folder's graphs, with no device.")
 @click.argument("path", metavar="DIR")
-@shape_options
-@compiler_options
+@flags("graphs", "compiler", defaults=_AS_PREPARED)
 @reporting
 def command(output: Output, path: str, **options: Any) -> None:
     """Compile the graphs of the prepared folder DIR, and print where they are.
@@ -21,7 +23,7 @@ def command(output: Output, path: str, **options: Any) -> None:
     """
     from neuron_loader.api.compile import compile
 
-    compiled = compile(path, progress=output.progress, **options)
+    compiled = compile(path, progress=output.progress, **given(options))
     cached = sum(graph.cached for graph in compiled.graphs)
     output.say(f"{len(compiled.graphs) - cached} compiled, {cached} already there.")
     output.result(compiled.to_json(), str(compiled.path))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from neuron_loader.cli.options import instance_option, memory_option, revision_option, shape_options, weight_options
+from neuron_loader.cli.options import flags, given
 from neuron_loader.cli.output import Output, reporting
 from neuron_loader.errors import ResourceError
 from neuron_loader.units import format_size
@@ -14,15 +14,12 @@ if TYPE_CHECKING:
     from neuron_loader.api.forecast import Forecast
 
 _BAR_WIDTH = 24
+_CHOSEN = {"tp": "the lowest from 2 up that fits", "instance": "this machine's, else the smallest that fits"}
 
 
 @click.command("plan")
 @click.argument("model")
-@instance_option
-@revision_option
-@weight_options
-@shape_options
-@memory_option
+@flags("source", "weights", "graphs", "host", defaults=_CHOSEN)
 @reporting
 def command(output: Output, model: str, **arguments: Any) -> int:
     """Say whether a model will fit, from headers alone.
@@ -32,7 +29,7 @@ def command(output: Output, model: str, **arguments: Any) -> int:
     """
     from neuron_loader.api.plan import plan
 
-    forecast = plan(model, progress=output.progress, **arguments)
+    forecast = plan(model, progress=output.progress, **given(arguments))
     output.result(forecast.to_json(), lambda: click.echo("\n".join(_lines(forecast))))
     return 0 if forecast.fits else ResourceError.status
 

@@ -8,46 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from neuron_loader.cli import options
+from neuron_loader.cli.options import flags, given
 from neuron_loader.cli.output import Output, reporting
+from neuron_loader.request.table import in_groups, to_flags
+from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_duration, format_size, parse_size
 
 if TYPE_CHECKING:
     from neuron_loader.api.prepare import Prepared
 
-_GRAPH_OPTIONS = (
-    "neuron_config",
-    "for_vllm",
-    "max_model_len",
-    "max_num_seqs",
-    "prompt_buckets",
-    "token_buckets",
-    "target",
-    "compiler_flags",
-)
-
 
 @click.command("prepare", short_help="Convert MODEL, then compile it if a toolchain is present (the default).")
 @click.argument("model")
-@options.weight_options
-@options.revision_option
-@click.option("--out", metavar="DIR", help="Where the prepared folder goes.  [default: in the cache]")
-@options.memory_option
-@click.option("--keep-download", is_flag=True, help="Download into the hub's cache, rather than stream.")
-@click.option("--force", is_flag=True, help="Convert even if the folder is there already.")
-@options.instance_option
-@click.option(
-    "--compile",
-    type=click.Choice(["auto", "require", "skip"]),
-    default="auto",
-    show_default=True,
-    help="Whether to compile the graphs; auto does if it can.",
-)
-@options.shape_options
-@options.compiler_options
+@flags("source", "weights", "graphs", "output", "host", "compiler")
 @reporting
-def command(output: Output, model: str, max_memory: str, **given: Any) -> None:
+def command(output: Output, model: str, max_memory: str | None, **values: Any) -> None:
     """Convert MODEL into per-rank files inside a memory budget, then compile it if a toolchain is present.
 
     MODEL is a hub id, a folder or s3://bucket/prefix. The prepared folder's path is the last line on stdout.
@@ -55,8 +31,9 @@ def command(output: Output, model: str, max_memory: str, **given: Any) -> None:
     from neuron_loader.api.prepare import prepare
     from neuron_loader.stream.budget import Budget
 
-    budget = Budget(parse_size(max_memory, "--max-memory"))
-    prepared = prepare(model, max_memory=budget, progress=output.progress, **given)
+    budget = Budget(parse_size(max_memory or DEFAULT_MAX_MEMORY, "--max-memory"))
+    options = given(values)
+    prepared = prepare(model, max_memory=budget, progress=output.progress, **options)
     settings = prepared.settings
     what = f"{prepared.model} (tp {settings.tp}, {settings.quantize or settings.dtype}, {format_size(prepared.nbytes)})"
     if prepared.cached:
@@ -64,21 +41,20 @@ def command(output: Output, model: str, max_memory: str, **given: Any) -> None:
     else:
         memory = f"peak memory {format_size(prepared.peak_rss)} of {format_size(budget.limit)}"
         output.say(printable(f"Prepared {what} in {format_duration(prepared.seconds)}, with {memory}."))
-    commands = _next_commands(prepared, given)
+    commands = _next_commands(prepared, options)
     output.say(printable("\n".join(["Next:", *(f"  {command}" for command in commands)])))
     output.result({**prepared.to_json(), "next": commands}, str(prepared.path))
 
 
-def _next_commands(prepared: Prepared, given: dict[str, Any]) -> list[str]:
+def _next_commands(prepared: Prepared, options: dict[str, Any]) -> list[str]:
     from neuron_loader.vllm.command import serve_command
 
     path = str(prepared.path)
     commands = []
     if prepared.graphs is None:
-        flags = [(f"--{name.replace('_', '-')}", str(given[name])) for name in _GRAPH_OPTIONS if given[name]]
         if prepared.settings.ranks is None:
             commands.append(["neuron-prep", "generate", path, "--prompt", "The capital of France is"])
-        commands.append(["neuron-prep", "compile", path, *(word for flag in flags for word in flag)])
+        commands.append(["neuron-prep", "compile", path, *to_flags(in_groups(options, "graphs"))])
     if prepared.settings.vllm:
         commands.append(serve_command(path, prepared.settings))
     elif prepared.graphs:

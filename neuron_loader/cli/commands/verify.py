@@ -2,8 +2,9 @@
 
 import click
 
-from neuron_loader.cli import options
+from neuron_loader.cli.options import flags
 from neuron_loader.cli.output import Output, reporting
+from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_size, parse_size
 
@@ -11,15 +12,14 @@ from neuron_loader.units import format_size, parse_size
 @click.command("verify", short_help="Check every checksum of a prepared folder.")
 @click.argument("folder", metavar="DIR")
 @click.option("--source", metavar="MODEL", help="Also convert this checkpoint again, without writing, and compare.")
-@options.revision_option
-@options.memory_option
+@flags("revision", "max_memory")
 @reporting
-def command(output: Output, folder: str, source: str | None, revision: str | None, max_memory: str) -> int:
+def command(output: Output, folder: str, source: str | None, revision: str | None, max_memory: str | None) -> int:
     """Check every checksum of the prepared folder DIR, and name any damaged file and tensor."""
     from neuron_loader.api.verify import VerificationError, verify
     from neuron_loader.stream.budget import Budget
 
-    budget = Budget(parse_size(max_memory, "--max-memory"))
+    budget = Budget(parse_size(max_memory or DEFAULT_MAX_MEMORY, "--max-memory"))
     try:
         result = verify(folder, source, revision=revision, max_memory=budget, progress=output.progress)
     except VerificationError as error:

@@ -141,7 +141,7 @@ def test_rank_files_that_do_not_fit_the_model_are_refused(tmp_path):
 def test_what_the_library_cannot_do_is_refused_before_compiling(tmp_path, compiler_calls):
     with pytest.raises(InputError, match="refuses these settings: the context is longer"):
         neuron_loader.compile(prepared(tmp_path / "llama"), max_model_len=64, neuron_config={"max_context_length": 99})
-    with pytest.raises(UnsupportedError, match="--max-model-len 32 or less"):
+    with pytest.raises(UnsupportedError, match="max_model_len=32 or less"):
         neuron_loader.compile(prepared(tmp_path / "mistral", {"model_type": "mistral", "sliding_window": 32}))
     assert not compiler_calls()
 

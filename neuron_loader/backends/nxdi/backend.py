@@ -1,0 +1,96 @@
+"""NxD Inference as a Backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.nxdi import options, weights
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.errors import InputError
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.settings import Settings
+
+if TYPE_CHECKING:
+    from neuron_loader.compiling.sets import Compiled, Request
+    from neuron_loader.reference.model import Model
+    from neuron_loader.reference.recipe import Recipe
+    from neuron_loader.store.manifest import Folder
+
+# Keywords that hold a shape, by the field of Settings that they stand or fall with.
+_BUCKETS = {"context_encoding_buckets": "prompt_buckets", "token_generation_buckets": "token_buckets"}
+_SIZES = {
+    **dict.fromkeys(("batch_size", "tkg_batch_size", "max_batch_size", "kv_cache_batch_size"), "max_num_seqs"),
+    **dict.fromkeys(("seq_len", "max_length", "max_context_length", "n_positions"), "max_model_len"),
+}
+
+
+class Nxdi(Backend):
+    name = "nxdi"
+    library = options.LIBRARY
+    distribution = "neuronx-distributed-inference"
+    loaded_by = "NxD Inference, which newer SDKs and vllm-neuron use"
+    families = options.FAMILIES
+
+    assumed = staticmethod(options.assumed)
+    stored_keywords = staticmethod(options.storage)
+    heads = staticmethod(options.heads)
+
+    def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        if keywords.get("quantized") and keywords.get("quantization_type") is None:
+            raise InputError(
+                "--neuron-config has quantized without quantization_type, and its default is not supported.",
+                "Use --quantize s8, which is per_channel_symmetric.",
+            )
+        return {
+            "max_num_seqs": keywords.get("batch_size") or None,
+            "max_model_len": keywords.get("seq_len"),
+            "quantize": "s8" if keywords.get("quantized") else None,
+        }
+
+    def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
+        kept = dict(keywords)
+        for keyword, field in _SIZES.items():
+            if kept.get(keyword) == getattr(old, field):
+                kept[keyword] = getattr(new, field)
+        for keyword, field in _BUCKETS.items():
+            if new.max_model_len != old.max_model_len or getattr(new, field) != getattr(old, field):
+                kept.pop(keyword, None)
+                kept.pop("buckets", None)
+        return kept
+
+    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+        """Nothing is added, but bucket keywords must agree with the flags and reach the whole length."""
+        given = settings.neuron_config
+        for keyword, field in _BUCKETS.items():
+            if buckets := getattr(settings, field):
+                agreeing = {keyword: list(buckets), "buckets": list(buckets), "enable_bucketing": True}
+                if other := next((name for name in agreeing if given.get(name) not in (None, agreeing[name])), None):
+                    flag = f"--{field.replace('_', '-')}"
+                    raise InputError(f"--neuron-config has {other}, which would overrule {flag}.", "Give only one.")
+        sizes, length = given.get("token_generation_buckets"), settings.max_model_len
+        if isinstance(sizes, list) and sizes and type(sizes[-1]) is int and sizes[-1] < length:
+            raise InputError(
+                f"--neuron-config: token_generation_buckets ends at {sizes[-1]}, short of --max-model-len {length}.",
+                f"Add a bucket of {length}.",
+            )
+        return settings
+
+    def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
+        return weights.plan(checkpoint, settings, self.storage(checkpoint.config, settings))
+
+    def compile(self, request: Request) -> Compiled:
+        from neuron_loader.backends.nxdi.compile import compile_graphs
+
+        return compile_graphs(request)
+
+    def load(self, request: Request) -> Any:
+        from neuron_loader.backends.nxdi.load import load_model
+
+        return load_model(request.folder, request.settings, self.compile(request).path)
+
+    def reference(self, folder: Folder, recipe: Recipe) -> Model:
+        from neuron_loader.backends.nxdi.reference import assemble
+
+        return assemble(folder, recipe)

@@ -1,0 +1,75 @@
+"""transformers-neuronx as a Backend."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.tnx import options, weights
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.errors import InputError
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.settings import Settings
+
+if TYPE_CHECKING:
+    from neuron_loader.compiling.sets import Compiled, Request
+    from neuron_loader.reference.model import Model
+    from neuron_loader.reference.recipe import Recipe
+    from neuron_loader.store.manifest import Folder
+
+
+class Tnx(Backend):
+    name = "tnx"
+    library = distribution = options.LIBRARY
+    loaded_by = "transformers-neuronx 0.10 to 0.13 (Neuron SDK 2.26 and earlier)"
+    families = options.FAMILIES
+    prefers_stored_head = True
+    made_when_loading = ("on_device_generation",)
+
+    assumed = staticmethod(options.assumed)
+    stored_keywords = staticmethod(options.storage)
+    heads = staticmethod(options.heads)
+
+    def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        nested = (keywords.get(name) for name in ("continuous_batching", "quant"))
+        batching, quant = (each if isinstance(each, dict) else {} for each in nested)
+        count = batching.get("max_num_seqs") or batching.get("batch_size_for_shared_caches")
+        return {"max_num_seqs": count, "quantize": quant.get("quant_dtype")}
+
+    def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
+        if keywords.get("continuous_batching") and new.max_num_seqs != old.max_num_seqs:
+            return {**keywords, "continuous_batching": {"batch_size_for_shared_caches": new.max_num_seqs}}
+        return dict(keywords)
+
+    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+        if settings.neuron_config.get("quant") is not None and settings.quantize is None:
+            settings = replace(settings, quantize="s8")
+        if environ.get("NEURON_INTERNAL_TRANSFORM_WEIGHT_LAYOUT"):
+            keywords, own = {**settings.neuron_config, "weight_tiling": True}, settings.own_keywords
+            own = None if own is None else {**own, "weight_tiling": True}
+            settings = replace(settings, neuron_config=keywords, own_keywords=own)
+        divisor = environ.get("NEURON_VOCAB_PAD_DIVISOR")
+        if divisor is not None and not re.fullmatch(r"[1-9]\d{0,5}", divisor):
+            raise InputError(f"NEURON_VOCAB_PAD_DIVISOR is {divisor!r}.", "Unset it, or make it a multiple of --tp.")
+        return replace(settings, vocab_pad_divisor=int(divisor) if divisor else None)
+
+    def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
+        return weights.plan(checkpoint, settings, self.storage(checkpoint.config, settings))
+
+    def compile(self, request: Request) -> Compiled:
+        from neuron_loader.backends.tnx.compile import compile_graphs
+
+        return compile_graphs(request)
+
+    def load(self, request: Request) -> Any:
+        from neuron_loader.backends.tnx.load import load_model
+
+        return load_model(request)
+
+    def reference(self, folder: Folder, recipe: Recipe) -> Model:
+        from neuron_loader.backends.tnx.reference import assemble
+
+        return assemble(folder, recipe)

@@ -1,0 +1,31 @@
+"""Loads a prepared folder into transformers-neuronx: fills a weightless model with its tensors, one by one."""
+
+from typing import Any
+
+from neuron_loader.backends.tnx.compile import gathered, publish_set
+from neuron_loader.backends.tnx.trace import graphs_of
+from neuron_loader.compiling.sets import Request, can_add_sets
+from neuron_loader.errors import ToolchainError
+
+
+def load_model(request: Request) -> Any:
+    """Nothing touches the device until the weights are known to fit the model and every NEFF is in hand."""
+    try:
+        from neuron_loader.backends.tnx.blueprint import plan_model
+        from neuron_loader.backends.tnx.upload import match, upload
+    except (ImportError, OSError) as error:
+        raise ToolchainError(
+            f"transformers-neuronx cannot be imported: {error}", "Run `neuron-prep doctor`."
+        ) from error
+
+    model = plan_model(request.folder.config, request.settings)
+    binding = match(model, request.folder)
+    kernels = graphs_of(model)
+    with gathered([graph for graph, _ in kernels], request) as neffs:
+        for graph, kernel in kernels:
+            kernel.neff_bytes = neffs[graph.file_name].path.read_bytes()
+        if can_add_sets(request.folder):
+            publish_set(neffs, request)
+    upload(model, binding, request.progress)
+    model.setup()
+    return model

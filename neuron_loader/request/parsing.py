@@ -1,0 +1,94 @@
+"""Parsers for the values of options. Each takes the value and its flag, and accepts its own result too."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from neuron_loader.errors import InputError
+from neuron_loader.units import parse_size
+
+Parser = Callable[[Any, str], Any]
+
+
+class VllmKeywords(dict[str, Any]):
+    """A `neuron_config` that a running vLLM gave. It is complete, so no preset of ours goes under it."""
+
+
+def _wrong(value: object, flag: str, remedy: str) -> InputError:
+    return InputError(f"{flag} is {value!r}.", remedy)
+
+
+def text(value: object, flag: str) -> str:
+    if not isinstance(value, str):
+        raise _wrong(value, flag, "Give a string.")
+    return value
+
+
+def texts(value: object, flag: str) -> tuple[str, ...]:
+    return tuple(text(each, flag) for each in (value if isinstance(value, list | tuple | set) else [value]))
+
+
+def path(value: object, flag: str) -> object:
+    """A string stays one, since only a string can be a hub id."""
+    if not isinstance(value, str | os.PathLike):
+        raise _wrong(value, flag, "Give a string or a path.")
+    return value
+
+
+def switch(value: object, flag: str) -> bool:
+    if value not in (True, False):
+        raise _wrong(value, flag, "Give true or false.")
+    return bool(value)
+
+
+def size(value: Any, flag: str) -> int:
+    return parse_size(value, flag)
+
+
+def count(most: int) -> Parser:
+    def parse(value: object, flag: str) -> int:
+        if type(value) is not int or not 1 <= value <= most:
+            raise _wrong(value, flag, f"Give a whole number from 1 to {most}.")
+        return value
+
+    return parse
+
+
+def one_of(choices: tuple[str, ...], spellings: Mapping[str, str]) -> Parser:
+    def parse(value: object, flag: str) -> str:
+        if isinstance(value, str) and (choice := spellings.get(value, value)) in choices:
+            return choice
+        raise _wrong(value, flag, f"Give one of {', '.join(choices)}.")
+
+    return parse
+
+
+def numbers(least: int, example: str) -> Parser:
+    """A set of whole numbers, as a list or as text with commas and ranges."""
+
+    def parse(value: object, flag: str) -> tuple[int, ...]:
+        found: set[int] = set()
+        parts = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [None]
+        for part in map(str, parts):
+            match = re.fullmatch(r"\s*(\d{1,8})(?:-(\d{1,4}))?\s*", part)
+            if not match or not least <= int(match[1]) <= int(match[2] or match[1]):
+                raise _wrong(value, flag, f"Write it like {example}; from Python, a list of whole numbers will do.")
+            found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        if not found:
+            raise InputError(f"{flag} is empty.", "Leave it out.")
+        return tuple(sorted(found))
+
+    return parse
+
+
+def json_object(value: object, flag: str) -> dict[str, Any]:
+    remedy = """Give a JSON object, such as '{"fuse_qkv": true}'; from Python, a dict of plain values."""
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{flag} is not JSON: {error}.", remedy) from error
+    if not isinstance(parsed, dict):
+        raise InputError(f"{flag} is not an object.", remedy)
+    return VllmKeywords(parsed) if isinstance(value, VllmKeywords) else parsed
