@@ -50,5 +50,18 @@ def as_numbers(array: Array) -> Array:
     return array.view(NUMPY[array.dtype.names[0]]) if array.dtype.names else array
 
 
+def widen(source: Array, target: Array | None = None) -> Array:
+    """The values as float32, in `target` or a new array."""
+    target = np.empty(source.shape, np.float32) if target is None else target
+    if source.dtype.names == ("BF16",):  # three times faster than its own cast
+        np.left_shift(source.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)
+    elif source.dtype.names:  # so is looking up fp8
+        every_value = as_numbers(np.arange(256, dtype=np.uint8).view(source.dtype)).astype(np.float32)
+        every_value.take(source.view(np.uint8), out=target, mode="wrap")
+    else:
+        target[...] = source
+    return target
+
+
 def itemsize(dtype: str) -> int:
     return TYPES[dtype][1]

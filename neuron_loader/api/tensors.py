@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from neuron_loader.checkpoint import SourceTensor, open_checkpoint
+from neuron_loader.checkpoint import SourceTensor
+from neuron_loader.checkpoint.opening import open_as_stored
 from neuron_loader.dtypes import NUMPY, Array
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.units import MiB
@@ -27,7 +28,7 @@ def iter_tensors(
     if framework not in ("numpy", "torch"):
         raise InputError(f"framework is {framework!r}.", 'Give "numpy" or "torch".')
     with explaining_os_errors():
-        checkpoint = open_checkpoint(model, revision)
+        checkpoint = open_as_stored(model, revision)
 
     def tensors() -> Iterator[tuple[str, Any]]:
         with ThreadPoolExecutor(_READERS) as pool:

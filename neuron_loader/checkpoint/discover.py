@@ -18,28 +18,21 @@ from neuron_loader.families.config import normalise
 
 # In order of preference. transformers would take a single file before an index; `_read_index` says when that matters.
 _WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w. -]*)*/?")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 
 
-def open_checkpoint(
-    model: str | os.PathLike[str],
-    revision: str | None = None,
-    *,
-    keep_download: bool = False,
-    progress: Progress | None = None,
-) -> Checkpoint:
-    """Read the config and headers of a folder, a weights file, a hub id (with any subfolder) or an S3 prefix."""
-    repository, chosen = _locate(model, revision, keep_download, progress)
+def read_checkpoint(repository: Repository, chosen: str | None, progress: Progress | None) -> Checkpoint:
+    """The config and headers, as they are stored. The caller may read more of its places, and then `remember`s them."""
     weights = _weights_file(repository, chosen)
     if "config.json" not in repository.names:
         raise InputError(f"{repository.name} has no config.json.", "Put the model's config.json beside its weights.")
     config = repository.place("config.json")
     normalised = normalise(text.read_json(config), config.name)
     first = repository.place(weights)
-    tensors = _read_index(repository, first, progress) if weights.endswith(".json") else _read(first)
-    places = {tensor.place for tensor in tensors.values()}
-    for place in {config, first, *places}:
+    tensors = _read_index(repository, first, progress) if weights.endswith(".json") else read_weights(first)
+    for place in {config, first} - {tensor.place for tensor in tensors.values()}:
         place.remember()
     return Checkpoint(
         name=repository.name,
@@ -50,7 +43,7 @@ def open_checkpoint(
     )
 
 
-def _locate(
+def locate(
     model: str | os.PathLike[str], revision: str | None, keep_download: bool, progress: Progress | None
 ) -> tuple[Repository, str | None]:
     """The repository, and the file in it that the user pointed at, if any."""
@@ -77,6 +70,14 @@ def _locate(
     return (LocalFolder(path), None) if path.is_dir() else (LocalFolder(path.parent), path.name)
 
 
+def is_adapter(repository: Repository, chosen: str | None) -> bool:
+    """Whether the user pointed at an adapter's file, or at a folder that has an adapter and no full weights."""
+    if chosen:
+        return chosen.startswith("adapter_")
+    has_one = ADAPTER_CONFIG in repository.names or any(name.startswith("adapter_model.") for name in repository.names)
+    return has_one and repository.names.isdisjoint(_WEIGHTS)
+
+
 def _weights_file(repository: Repository, chosen: str | None) -> str:
     """The index or single file that holds the model, or the reason why there is none."""
     names, where = repository.names, repository.name
@@ -91,16 +92,11 @@ def _weights_file(repository: Repository, chosen: str | None) -> str:
             f"{where} is a prepared folder, not a checkpoint.",
             "Give it to `neuron-prep compile`, `verify`, `generate` or `serve`, or name the original model here.",
         )
-    if not (chosen or "").startswith("adapter_"):
-        for name in _WEIGHTS:
-            if name in names:
-                return name
-    if "adapter_config.json" in names:
-        base = text.read_json(repository.place("adapter_config.json")).get("base_model_name_or_path")
-        raise UnsupportedError(
-            f"{where} holds only a LoRA adapter, for the base model {shlex.quote(str(base or 'that it came from'))}.",
-            "Merge it into the base model with PEFT's merge_and_unload, save that, and prepare the result.",
-        )
+    if is_adapter(repository, chosen):
+        raise InputError(f"{where} holds an adapter, not a whole model.", "Give a model that has all its weights.")
+    for name in _WEIGHTS:
+        if name in names:
+            return name
     found = sorted(name for name in names if name.endswith((".safetensors", ".bin", ".gguf", ".pth")))
     if gguf := [name for name in found if name.endswith(".gguf")]:
         raise text.gguf_error(f"{where}/{gguf[0]}")
@@ -124,7 +120,7 @@ def _weights_file(repository: Repository, chosen: str | None) -> str:
     )
 
 
-def _read(place: Place) -> dict[str, SourceTensor]:
+def read_weights(place: Place) -> dict[str, SourceTensor]:
     reader = read_safetensors if place.name.endswith(".safetensors") else read_torch_file
     return reader(place)
 
@@ -139,7 +135,7 @@ def _read_index(repository: Repository, index: Place, progress: Progress | None)
     single = index.name.rpartition("/")[2].removesuffix(".index.json")
     if single in repository.names and single not in files:
         if repository.names.isdisjoint(files):  # save_pretrained leaves an old index when it saves one file over shards
-            return _read(repository.place(single))
+            return read_weights(repository.place(single))
         warn(
             progress,
             f"{repository.name} has both shards and {single}. We follow the index, where transformers would load "
@@ -151,7 +147,7 @@ def _read_index(repository: Repository, index: Place, progress: Progress | None)
         if file not in repository.names:
             raise InputError(f"{index.name} names the shard {file}, which is missing.", "Download that file too.")
     with DaemonPool(8) as pool:
-        shards = dict(zip(files, pool.map(_read, [repository.place(file) for file in files]), strict=True))
+        shards = dict(zip(files, pool.map(read_weights, [repository.place(file) for file in files]), strict=True))
 
     for tensor, home in homes.items():
         if tensor not in shards[home]:

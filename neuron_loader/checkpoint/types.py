@@ -117,6 +117,10 @@ class Checkpoint:
     tensors: Mapping[str, SourceTensor]
     companions: Mapping[str, Place]
     """The tokenizer, chat template and generation config, by file name."""
+    recipe: tuple[Any, ...] = ()
+    """The settings by which tensors are computed from the files, as JSON data. Empty if none is."""
+    base: Mapping[str, str | None] | None = None
+    """Where `name` is an adapter's, the `model` that it is merged into and that model's `commit`."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -135,4 +139,8 @@ class Checkpoint:
     @property
     def identity(self) -> list[Any]:
         """JSON data that changes whenever the checkpoint does."""
-        return [self.config, sorted(place.identity for place in (*self.places, *self.companions.values()))]
+        return [
+            self.config,
+            sorted(place.identity for place in (*self.places, *self.companions.values())),
+            *self.recipe,
+        ]

@@ -58,10 +58,13 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     window = max(_WINDOW, *(tensor.rows(range(1)).extent for tensor in tensors))
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))
     pieces = sum(len(output.ranks) for output in plan.outputs)
+    computing = max(tensor.place.scratch for tensor in tensors)
 
-    if any(map(_is_rounded, plan.outputs)):
+    if computing or any(map(_is_rounded, plan.outputs)):
         import_ml_dtypes()  # a worker may need it, so the budget must count it
     used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
+    if computing:
+        worker += computing + 2 * window  # what a window makes, and what the last one made
     fixed = used + _BOOKKEEPING + pieces * _PIECE + plan.nbytes // _BYTES_A_BYTE
     fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
     least = max(fixed + worker + least_band, 0 if budget.exempt else peak_rss())

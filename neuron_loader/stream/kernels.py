@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from neuron_loader.dtypes import Array, as_numbers, carrier
+from neuron_loader.dtypes import Array, as_numbers, carrier, widen
 from neuron_loader.plans.matrix import Scheme
 from neuron_loader.plans.outputs import TILE
 
@@ -55,7 +55,7 @@ class Kernels:
             if scheme.rounded_to and carrier(scheme.rounded_to) not in (source.dtype, _F32):
                 values = self._cast(values, carrier(scheme.rounded_to))
             wide = _scratch(self._wide, values.shape, _F32, 0)
-            _widen(values, wide)
+            widen(values, wide)
             apply(wide, factors[tile], out=wide)
             if target.dtype == np.int8:
                 np.rint(wide, out=wide)
@@ -74,17 +74,17 @@ class Kernels:
             magnitudes = _scratch(self._wide, bits[tile].shape, bits.dtype, 0)
             np.bitwise_and(bits[tile], np.iinfo(bits.dtype).max >> 1, out=magnitudes)
             np.maximum(result[tile[axis]], magnitudes.max(axis=1 - axis), out=result[tile[axis]])
-        return _widen(result.view(source.dtype), np.empty(result.shape, _F32))
+        return widen(result.view(source.dtype))
 
     def _cast(self, source: Array, dtype: np.dtype[Any]) -> Array:
         result = _scratch(self._narrow, source.shape, dtype, _ROW_PADDING)
         if source.dtype == dtype:
             _bits(result)[...] = _bits(source)
         elif dtype == _F32:
-            _widen(source, result)
+            widen(source, result)
         else:
             if source.dtype != _F32:
-                source = _widen(source, _scratch(self._wide, source.shape, _F32, 0))
+                source = widen(source, _scratch(self._wide, source.shape, _F32, 0))
             narrow(source, result)
         return result
 
@@ -119,14 +119,6 @@ def _suits_compiled(source: Array, target: Array) -> bool:
 
 def _has_rows(matrix: Array) -> bool:
     return matrix.strides[1] == matrix.itemsize
-
-
-def _widen(source: Array, target: Array) -> Array:
-    if source.dtype == _BF16:  # three times faster than its own cast
-        np.left_shift(_bits(source), 16, out=_bits(target), dtype=np.uint32)
-    else:
-        target[...] = as_numbers(source)
-    return target
 
 
 def _tiles(array: Array) -> Iterator[tuple[slice, slice]]:

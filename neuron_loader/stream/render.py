@@ -14,8 +14,8 @@ from neuron_loader.errors import InputError
 from neuron_loader.plans.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
-from neuron_loader.stream.mapping import Windows
 from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure
+from neuron_loader.stream.supply import Windows
 from neuron_loader.units import round_up
 
 
@@ -58,9 +58,9 @@ class Renderer:
         self._buffer = np.empty(0, np.uint8)
 
     def measure(self, task: Measure, magnitudes: Magnitudes) -> None:
-        with closing(self._windows(task.scales.tensor, task.rows)) as windows:
+        with _naming(task.scales.tensor), closing(self._windows(task.scales.tensor, task.rows)) as windows:
             for rows, source in windows:
-                magnitudes.include(rows, self._kernels.largest(source, task.scales.axis))
+                magnitudes.include(rows, self._kernels.largest(source[:, :], task.scales.axis))
 
     def render(self, band: Band, offsets: Sequence[int], magnitudes: Mapping[Scales, Magnitudes]) -> list[Array]:
         """Each strip's bytes, valid until the next call. Each lies within its pages as it will at its offset."""

@@ -2,27 +2,31 @@
 
 A spool file holds one tensor, and only the chunks of it that are still needed, so no copy of the checkpoint builds
 up. Each chunk is fetched once however many bands use it. A chunk that an interrupted run fetched is used again if
-it still matches its checksum.
+it still matches its checksum. For a computed tensor, it is the stored ones that it is made from that are brought.
 """
 
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
+from neuron_loader.checkpoint.computed.place import Computed
 from neuron_loader.checkpoint.types import Place, SourceTensor
+from neuron_loader.dtypes import Array
 from neuron_loader.plans.outputs import Plan
-from neuron_loader.stream import linux, mapping
+from neuron_loader.stream import computing, linux, mapping
 from neuron_loader.stream.budget import READERS, Geometry
 from neuron_loader.stream.schedule import Task
 from neuron_loader.units import MiB
 
 _AHEAD = 256 * MiB
+
+Windows = Generator[tuple[range, Array | computing.ComputedWindow], None, None]
 
 
 class Span(NamedTuple):
@@ -84,22 +88,29 @@ class Supply:
                 elif path in self._cold:
                     linux.drop_cached(path, chunk.start, self._size(chunk))
 
-    def windows(self, tensor: SourceTensor, rows: range) -> mapping.Windows:
-        span = _span(tensor)
-        path = tensor.place.path or self._file(span)
-        return mapping.windows(tensor, rows, self._geometry.window, path, tensor.offset - span.offset)
+    def windows(self, tensor: SourceTensor, rows: range) -> Windows:
+        if isinstance(tensor.place, Computed):
+            return computing.windows(tensor, rows, self._geometry.window, self._locate)
+        return mapping.windows(tensor, rows, self._geometry.window, *self._locate(tensor))
 
     def close(self) -> None:
         self._stopping.set()
         for pool in (self._readers, self._fetchers):
             pool.shutdown(cancel_futures=True)
 
+    def _locate(self, tensor: SourceTensor) -> tuple[Path, int]:
+        span = _span(tensor)
+        return tensor.place.path or self._file(span), tensor.offset - span.offset
+
     def _chunks(self, task: Task) -> Iterator[Chunk]:
         size = self._geometry.chunk
         wanted = dict.fromkeys((block.tensor, block.rows) for block in task.blocks)
+        stored = dict.fromkeys(
+            part for tensor, rows in wanted if tensor for part in computing.stored_parts(tensor, rows)
+        )
         chunks: dict[Chunk, None] = {}
-        for tensor, rows in wanted:
-            if tensor and tensor.place is not self._spill:
+        for tensor, rows in stored:
+            if tensor.place is not self._spill:
                 part, span = tensor.rows(rows), _span(tensor)
                 first = part.offset - span.offset
                 chunks |= {Chunk(span, start): None for start in range(first - first % size, first + part.extent, size)}
@@ -149,7 +160,11 @@ class Supply:
 
 def spool_bytes(plan: Plan) -> int:
     """The most that the spool will hold: what two outputs read as one gives way to the next, and what is ahead."""
-    remote = [{_span(tensor) for tensor in output.split.tensors if not tensor.place.path} for output in plan.outputs]
+    stored = (
+        [part for tensor in output.split.tensors for part, _ in computing.stored_parts(tensor, range(tensor.shape[0]))]
+        for output in plan.outputs
+    )
+    remote = [{_span(tensor) for tensor in tensors if not tensor.place.path} for tensors in stored]
     sizes = [sum(span.size for span in spans) for spans in remote]
     return min(sum(sizes), sum(sorted(sizes)[-2:]) + _AHEAD)
 

@@ -140,12 +140,15 @@ BROKEN = {
     "stray tensor": (with_tensors(lambda t: t | {"v_head.weight": t[Q]}), "--ignore-tensor v_head.weight"),
     "both prefixes": (with_tensors(lambda t: t | {Q.removeprefix("model."): t[Q]}), "no place for"),
     "untied, no head": (with_tensors(lambda t: {n: t[n] for n in t if n != "lm_head.weight"}), "no lm_head.weight"),
-    "LoRA": (only({"adapter_config.json": b'{"base_model_name_or_path": "acme/base"}'}), "LoRA.*acme/base"),
+    "adapter with no weights": (
+        only({"adapter_config.json": b'{"base_model_name_or_path": "acme/base"}'}),
+        "no adapter_model",
+    ),
     "GGUF": (only({"model.Q4_K_M.gguf": b"GGUF"}), "GGUF"),
     "int8 tensor": (with_tensors(lambda t: t | {Q: np.ones((32, 32), np.int8)}), f"{Q} is I8"),
     **{
         method: (with_config(quantization_config={"quant_method": method}), method)
-        for method in ("awq", "gptq", "fp8", "bitsandbytes")
+        for method in ("hqq", "mxfp4", "aqlm")
     },
     "architecture": (with_config(model_type="falcon"), "falcon.*\n.*llama, mistral"),
     "not JSON": (with_file("config.json", b'{"a": 1,}'), "config.json cannot be read as JSON"),

@@ -1,0 +1,136 @@
+"""PEFT's adapter_config.json. Every field is honoured, known to be harmless, or refused by name."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from neuron_loader.errors import InputError, UnsupportedError
+
+MAX_RANK = 4096
+
+_MERGE_ELSEWHERE = "Merge it with PEFT's merge_and_unload on a machine that can hold the model, and prepare the result."
+_MEND = "Mend the file, or download it again."
+
+_NAMES = (list, str)
+_HONOURED: dict[str, tuple[type, ...]] = {
+    "base_model_name_or_path": (str,),
+    "revision": (str,),
+    "r": (int,),
+    "lora_alpha": (int, float),
+    "rank_pattern": (dict,),
+    "alpha_pattern": (dict,),
+    "use_rslora": (bool,),
+    "use_dora": (bool,),
+    "target_modules": _NAMES,
+    "exclude_modules": _NAMES,
+    "layers_to_transform": (list, int),
+    "layers_pattern": _NAMES,
+    "modules_to_save": (list,),
+    "ensure_weight_tying": (bool,),
+}
+_HARMLESS = (
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),  # records, and training
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),  # init_lora_weights decides
+    *("megatron_core", "qalora_group_size"),  # read only if megatron_config or use_qalora is set
+    "fan_in_fan_out",  # PEFT goes by the kind of layer, as we do
+    "bias",  # trained biases are in the file
+)
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
+    # The others, such as PiSSA and LoftQ, change the base model's weights, and the file does not say to what.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+}
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    fields: Mapping[str, Any]
+    """Those that we honour, where they are set."""
+
+    @classmethod
+    def of(cls, raw: Mapping[str, Any], name: str) -> "AdapterConfig":
+        if (method := raw.get("peft_type")) != "LORA":
+            raise UnsupportedError(
+                f"{name}: peft_type is {json.dumps(method)}, and we merge only LoRA and DoRA.", _MERGE_ELSEWHERE
+            )
+        for field, value in raw.items():
+            if field in _HONOURED:
+                if value is not None and type(value) not in _HONOURED[field]:
+                    raise InputError(f"{name}: {field} cannot be {json.dumps(value)}.", _MEND)
+            elif field not in (*_HARMLESS, "peft_type") and not _is_off(field, value):
+                raise UnsupportedError(f"{name}: we cannot merge with {field} {json.dumps(value)}.", _remedy(field))
+        config = cls({field: value for field, value in raw.items() if field in _HONOURED and value is not None})
+        config._check_values(name)
+        return config
+
+    def rank(self, module: str) -> int:
+        return int(self._for(module, "rank_pattern", "r"))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return self._for(module, "alpha_pattern", "lora_alpha") / (rank**0.5 if self.fields.get("use_rslora") else rank)
+
+    def targets(self, module: str) -> bool | None:
+        """Whether PEFT would put factors on a layer of this name. None where that depends on the layer's class."""
+        wanted = self.fields.get("target_modules", "all-linear")
+        if _names(self.fields.get("exclude_modules", []), module) or self.saves(module):
+            return False
+        if wanted == "all-linear":
+            return None
+        if not _names(wanted, module):
+            return False
+        layers = _listed(self.fields.get("layers_to_transform", []))
+        if not layers or isinstance(wanted, str) or module in wanted:
+            return True
+        index = re.search(r"\.(\d+)\.", module)
+        return index is not None and int(index[1]) in layers
+
+    def saves(self, module: str) -> bool:
+        """Whether the adapter has a trained copy of its own of this module, or of one that holds it."""
+        return any(f".{name}." in f".{module}." for name in self.fields.get("modules_to_save", ()))
+
+    def _for(self, module: str, patterns: str, otherwise: str) -> float:
+        """The value of the first pattern that matches the end of a module's name."""
+        given = self.fields.get(patterns, {})
+        matching = (value for key, value in given.items() if re.match(rf"(.*\.)?({key})$", module))
+        return float(next(matching, self.fields.get(otherwise, 8)))
+
+    def _check_values(self, name: str) -> None:
+        fields = self.fields
+        for field, pattern in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
+            for value in (fields.get(field, 8), *fields.get(pattern, {}).values()):
+                sound = type(value) in _HONOURED[field] and math.isfinite(value)
+                if not sound or (field == "r" and not 0 < value <= MAX_RANK):
+                    raise InputError(f"{name}: {field} or {pattern} cannot hold {json.dumps(value)}.", _MEND)
+        for field in ("rank_pattern", "alpha_pattern", "target_modules", "exclude_modules"):
+            value = fields.get(field, [])
+            for expression in [value] if isinstance(value, str) else value if isinstance(value, dict) else ():
+                try:
+                    re.compile(f"({expression})" if isinstance(value, dict) else expression)
+                except re.error as error:
+                    raise InputError(f"{name}: {field} has {expression!r}, in which: {error}.", _MEND) from error
+
+
+def _is_off(field: str, value: object) -> bool:
+    """PEFT's features are off when null, false or empty, so a field from a later release is harmless while it is."""
+    return value in _CHOICES[field] if field in _CHOICES else value is None or value is False or value in ([], {})
+
+
+def _remedy(field: str) -> str:
+    if field == "init_lora_weights":
+        return f"That start changes the base model's weights. {_MERGE_ELSEWHERE}"
+    return "Use an adapter for a causal language model." if field == "task_type" else _MERGE_ELSEWHERE
+
+
+def _names(names: str | list[Any], module: str) -> bool:
+    """Text is a regular expression for the whole name, and a list holds the ends of names."""
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in names)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

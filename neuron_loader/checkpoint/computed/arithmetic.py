@@ -1,0 +1,67 @@
+"""All the arithmetic of computed tensors, on tiles in memory.
+
+Each element's value is defined here to the bit, whatever tile it falls in and whatever processor makes it. Results are
+float32, and whoever stores them rounds them once.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from neuron_loader.dtypes import Array
+from neuron_loader.units import round_up
+
+_EXACT_BITS = 53  # float64 holds every integer of this many bits
+_PRODUCT_ROWS, _SMALL_PRODUCT = 16, 1 << 18  # OpenBLAS starts threads of its own for more multiplications than that
+
+
+def unpack(words: Array, bits: int, order: Sequence[int]) -> Array:
+    """The fields of unsigned words, spread along each row. A word's kth value is its field `order[k]`, lowest first."""
+    codes = np.empty_like(words, np.uint8, shape=(words.shape[0], words.shape[1] * len(order)))
+    for index, field in enumerate(order):
+        codes[:, index :: len(order)] = (words >> (bits * field)) & ((1 << bits) - 1)
+    return codes
+
+
+def expand(numbers: Array, scales: Array, zeros: Array | None = None) -> Array:
+    """(number - zero) * scale, each step in float32, in place."""
+    if zeros is not None:
+        numbers -= zeros
+    numbers *= scales
+    return numbers
+
+
+def on_grid(factor: Array, scale: float = 1.0) -> Array:
+    """`factor * scale` in float64, with each row rounded, ties to even, to a grid on which products sum exactly.
+
+    A row's step is 2 ** (e - bits), where 2 ** e is the least power of two above its magnitudes. At rank 16 or 32 that
+    keeps 24 bits of the largest, which is all that float32 has, and at rank 256 it keeps 22.
+    """
+    bits = (_EXACT_BITS - (factor.shape[1] - 1).bit_length()) // 2
+    values: Array = np.multiply(factor, scale, dtype=np.float64)
+    step = np.ldexp(1.0, np.frexp(np.abs(values).max(axis=1, keepdims=True))[1] - bits)
+    values /= step
+    np.rint(values, out=values)
+    values *= step
+    return values
+
+
+def add_low_rank(base: Array, left: Array, right: Array) -> Array:
+    """base + float32(left @ right.T) in float32, in place, for two factors from `on_grid`.
+
+    No product or partial sum is rounded, so any order gives the same result, with or without fused multiply-adds.
+    """
+    height, rank = left.shape
+    padded = np.zeros((round_up(height, _PRODUCT_ROWS), rank))
+    padded[:height] = left
+    width = max(1, _SMALL_PRODUCT // (_PRODUCT_ROWS * rank))
+    for start in range(0, len(right), width):
+        product = padded.reshape(-1, _PRODUCT_ROWS, rank) @ np.ascontiguousarray(right[start : start + width].T)
+        base[:, start : start + width] += product.reshape(len(padded), -1)[:height].astype(np.float32)
+    return base
+
+
+def sum_of_squares(values: Array, axis: int) -> Array:
+    """In float64, for each index along `axis`. The order of the sum follows the tile, so callers must fix its shape."""
+    result: Array = np.square(values, dtype=np.float64, order="C").sum(axis=1 - axis)
+    return result

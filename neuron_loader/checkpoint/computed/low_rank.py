@@ -1,0 +1,105 @@
+"""The formulas of adapters: LoRA's sum, and DoRA's rescaling of it."""
+
+import threading
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from neuron_loader.checkpoint.computed.arithmetic import add_low_rank, on_grid, sum_of_squares
+from neuron_loader.checkpoint.computed.operands import Operands
+from neuron_loader.checkpoint.computed.place import TILE_COLUMNS, TILE_ELEMENTS, TILE_ROWS, Formula, cut
+from neuron_loader.checkpoint.types import SourceTensor
+from neuron_loader.dtypes import Array, widen
+
+_BYTES_A_FACTOR = 24  # as read, widened, on the grid, and once more on the way
+_RECENT = 16  # matrices whose DoRA factors are kept: more than the workers have in hand at once
+
+
+@dataclass(frozen=True)
+class LowRankSum(Formula):
+    """base + scale * left @ right.T"""
+
+    base: Formula
+    left: SourceTensor
+    right: SourceTensor
+    scale: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def bulk(self) -> SourceTensor:
+        return self.base.bulk
+
+    @property
+    def sides(self) -> tuple[SourceTensor, ...]:
+        return *self.base.sides, self.left, self.right
+
+    @property
+    def scratch(self) -> int:
+        return self.left.shape[1] * (TILE_ROWS + TILE_COLUMNS) * _BYTES_A_FACTOR
+
+    def tile(self, rows: range, columns: range, operands: Operands) -> Array:
+        ranks = range(self.left.shape[1])
+        left = on_grid(widen(operands.read(self.left, rows, ranks)), self.scale)
+        right = on_grid(widen(operands.read(self.right, columns, ranks)))
+        return add_low_rank(self.base.tile(rows, columns, operands), left, right)
+
+
+@dataclass(frozen=True)
+class Renormed(Formula):
+    """A matrix with the vector at each index along `axis` stretched to the length that `magnitudes`, a row, gives."""
+
+    direction: Formula
+    magnitudes: SourceTensor
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.direction.shape
+
+    @property
+    def bulk(self) -> SourceTensor:
+        return self.direction.bulk
+
+    @property
+    def sides(self) -> tuple[SourceTensor, ...]:
+        return *self.direction.sides, self.magnitudes, self.bulk  # the lengths come from a pass over all of it
+
+    @property
+    def scratch(self) -> int:
+        return self.direction.scratch + self.shape[self.axis] * 24
+
+    def tile(self, rows: range, columns: range, operands: Operands) -> Array:
+        memo = _memo(self)
+        with memo.lock:
+            if memo.factors is None:
+                memo.factors = self._factors(operands)
+        values, factors = self.direction.tile(rows, columns, operands), memo.factors
+        values *= factors[columns.start : columns.stop] if self.axis else factors[rows.start : rows.stop, None]
+        return values
+
+    def _factors(self, operands: Operands) -> Array:
+        """magnitude / length, in float64, rounded to float32."""
+        squares = np.zeros(self.shape[self.axis])
+        for rows in cut(range(self.shape[0]), TILE_ELEMENTS // TILE_COLUMNS):
+            for columns in cut(range(self.shape[1]), TILE_COLUMNS):
+                at = columns if self.axis else rows
+                squares[at.start : at.stop] += sum_of_squares(self.direction.tile(rows, columns, operands), self.axis)
+        magnitudes = widen(operands.read(self.magnitudes, range(1), range(len(squares))))[0]
+        lengths = np.sqrt(np.where(squares == 0, 1, squares))  # a vector of zeros stays one, where PEFT makes NaNs
+        factors: Array = (magnitudes / lengths).astype(np.float32)
+        return factors
+
+
+@dataclass
+class _Memo:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    factors: Array | None = None
+
+
+@lru_cache(_RECENT)
+def _memo(formula: Renormed) -> _Memo:
+    return _Memo()

@@ -1,0 +1,83 @@
+"""Windows on a computed tensor. A worker makes just the rectangles that it asks for, so none is ever stored."""
+
+import os
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from neuron_loader.checkpoint.computed.operands import Operands
+from neuron_loader.checkpoint.computed.place import Computed, tiles
+from neuron_loader.checkpoint.types import SourceChangedError, SourceTensor
+from neuron_loader.dtypes import Array, carrier
+from neuron_loader.stream import kernels, mapping
+
+Locate = Callable[[SourceTensor], tuple[Path, int]]
+"""The file that holds a stored tensor, and the offset at which it begins there."""
+
+
+@dataclass(frozen=True)
+class ComputedWindow:
+    """Some rows and columns of a computed matrix. Slicing it computes that part, and rounds it."""
+
+    place: Computed
+    rows: range
+    columns: range
+    operands: Operands
+
+    def __getitem__(self, part: tuple[slice, slice]) -> Array:
+        rows, columns = self.rows[part[0]], self.columns[part[1]]
+        result = np.empty((len(rows), len(columns)), carrier(self.place.dtype))
+        with np.errstate(all="ignore"):  # a NaN or an infinity passes through, as it does from a stored tensor
+            for down, across in tiles(rows, columns):
+                target = result[down.start - rows.start :, across.start - columns.start :][: len(down), : len(across)]
+                values = self.place.formula.tile(down, across, self.operands)
+                if self.place.dtype == "F32":
+                    target[...] = values
+                else:
+                    kernels.narrow(values, target)
+        return result
+
+
+def stored_parts(tensor: SourceTensor, rows: range) -> list[tuple[SourceTensor, range]]:
+    """The rows of stored tensors that these rows are made from. Those of a stored tensor are their own."""
+    if not isinstance(place := tensor.place, Computed):
+        return [(tensor, rows)]
+    formula, (top, _) = place.formula, place.corner(tensor)
+    bulk = formula.bulk, formula.bulk_rows(range(top + rows.start, top + rows.stop))
+    return [bulk, *((side, range(side.shape[0])) for side in formula.sides)]
+
+
+def windows(
+    tensor: SourceTensor, rows: range, size: int, locate: Locate
+) -> Generator[tuple[range, ComputedWindow], None, None]:
+    """As `mapping.windows`, for a computed tensor. Its bulk is mapped, and its other operands are read."""
+    place = tensor.place
+    assert isinstance(place, Computed)
+    formula, (top, left) = place.formula, place.corner(tensor)
+    bulk, spread = formula.bulk, formula.rows_in_bulk_row
+    wanted, columns = range(top + rows.start, top + rows.stop), range(left, left + tensor.shape[1])
+    bulk_row = bulk.rows(range(1)).extent
+    bulk_size = size * bulk_row // max(bulk_row, spread * place.row_bytes)  # neither it nor what it makes passes `size`
+    with ExitStack() as stack:
+
+        @cache
+        def opened(operand: SourceTensor) -> tuple[int, int]:
+            path, offset = locate(operand)
+            return stack.enter_context(path.open("rb", buffering=0)).fileno(), offset
+
+        def read_bytes(operand: SourceTensor, start: int, length: int) -> bytes:
+            file, offset = opened(operand)
+            if len(data := os.pread(file, length, offset + start)) < length:
+                raise SourceChangedError(operand.place.name, "shrank while it was being read")
+            return data
+
+        operands = Operands(read_bytes)
+        mapped = mapping.windows(bulk, formula.bulk_rows(wanted), bulk_size, *locate(bulk))
+        for held, values in stack.enter_context(closing(mapped)):
+            operands.hold(bulk, held, values)
+            made = range(max(wanted.start, held.start * spread), min(wanted.stop, held.stop * spread))
+            yield range(made.start - top, made.stop - top), ComputedWindow(place, made, columns, operands)
