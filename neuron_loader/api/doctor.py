@@ -1,4 +1,4 @@
-"""`doctor`: what is wrong with this host, or what went wrong in a log."""
+"""`diagnose`: what is wrong with this host, or what went wrong in a log."""
 
 import io
 import os
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from neuron_loader.doctor.checks import CHECKS
-from neuron_loader.doctor.logs import diagnose_log
-from neuron_loader.doctor.rules import Finding, in_order
 from neuron_loader.errors import InputError
+from neuron_loader.remedies import in_order
+from neuron_loader.remedies.logs import diagnose_log
+from neuron_loader.remedies.rule import Finding
 from neuron_loader.terminal import printable
 
 
@@ -33,6 +34,14 @@ class Diagnosis:
         return {"ok": self.ok, "facts": dict(self.facts), "findings": [asdict(it) for it in self.findings]}
 
 
+def diagnose(log: str | os.PathLike[str] | None = None) -> Diagnosis:
+    """What `neuron-prep doctor` finds, on this host or in a log. Nothing is changed.
+
+    `log` is a text file, which may be gzipped, or "-" for standard input.
+    """
+    return examine_host() if log is None else _examine_log(log)
+
+
 def examine_host(root: Path = Path("/")) -> Diagnosis:
     """`root` lets tests stand in for /proc, /sys and /dev."""
     seen = [item for check in CHECKS for item in check(root)]
@@ -40,15 +49,16 @@ def examine_host(root: Path = Path("/")) -> Diagnosis:
     return Diagnosis(in_order(item for item in seen if isinstance(item, Finding)), facts)
 
 
-def examine_log(path: str | os.PathLike[str]) -> Diagnosis:
-    """`path` is a text file, which may be gzipped, or "-" for standard input."""
+def _examine_log(path: str | os.PathLike[str]) -> Diagnosis:
     try:
         if path == "-":
             return Diagnosis(diagnose_log(cast(io.BufferedReader, sys.stdin.buffer)), {})
         with open(path, "rb") as log:
             return Diagnosis(diagnose_log(log), {})
     except (EOFError, BadGzipFile, zlib.error) as error:
-        raise InputError(f"--log {path} is a damaged gzip file: {error}.", "Pipe `zcat` of it to --log -.") from error
+        raise InputError(
+            f"The log {path} is a damaged gzip file: {error}.", "Unpack what `zcat` can read of it."
+        ) from error
     except OSError as error:
         remedy = "Give the path of a log file, or - for standard input."
-        raise InputError(f"--log {path} cannot be read: {error.strerror}.", remedy) from error
+        raise InputError(f"The log {path} cannot be read: {error.strerror}.", remedy) from error

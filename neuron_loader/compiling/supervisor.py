@@ -20,6 +20,7 @@ from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainErro
 from neuron_loader.events import Event, Progress
 from neuron_loader.host.memory import available_memory
 from neuron_loader.paths import logs_dir
+from neuron_loader.remedies.explain import remedy_for_log
 from neuron_loader.store.entries import Usage
 from neuron_loader.units import KiB, MiB, format_size
 
@@ -191,9 +192,10 @@ def _failure(job: Job, status: int, peak: int, log: Path) -> NeuronLoaderError:
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _OUT_OF_MEMORY.search(line):
         message = f"{job.title} was killed at {format_size(peak)}, most likely for lack of memory{details}"
         return ResourceError(message, _MEMORY_REMEDY)
+    known = remedy_for_log(log)
     if status == guard.CANNOT_START or _BROKEN_INSTALL.search(line):
-        return ToolchainError(f"{job.title} found the toolchain broken{details}", "Run `neuron-prep doctor`.")
+        return ToolchainError(f"{job.title} found the toolchain broken{details}", known or "Run `neuron-prep doctor`.")
     return NeuronLoaderError(
         f"{job.title} failed with status {status}{details}",
-        f"`neuron-prep doctor --log {log}` explains known failures. A failure is not cached, so you can try again.",
+        known or "We do not know this failure. It is not cached, so you can try again.",
     )

@@ -14,13 +14,14 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from neuron_loader.doctor.rules import RULES, Finding, Versions
 from neuron_loader.doctor.sdk_cache import check_sdk_cache, sdk_cache_url
 from neuron_loader.host import memory
 from neuron_loader.host.files import free_disk, nearest_existing, text_or_empty
 from neuron_loader.host.instances import device_files, find_instance
 from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, parse_version, requirement
 from neuron_loader.paths import cache_root
+from neuron_loader.remedies import RULES
+from neuron_loader.remedies.rule import Finding, Versions
 from neuron_loader.units import GiB, format_size
 
 Fact = tuple[str, str]

@@ -2,57 +2,16 @@ import gzip
 import io
 import json
 import random
+import re
 import shlex
 import tracemalloc
 
 import pytest
 
-from neuron_loader.doctor.logs import diagnose_log
-from neuron_loader.doctor.rules import RULES
-
-START = (
-    "INFO 06-03 10:00:01 llm_engine.py:100] Initializing an LLM engine (v0.4.2) with config: "
-    "model='meta-llama/Meta-Llama-3-8B', speculative_model='org/draft', tensor_parallel_size=2, "
-    "draft_tensor_parallel_size=1, served_model_name=other\n"
-)
-HALFWAY = "Loading checkpoint shards:   0%|    | 0/4 [00:00<?]\rLoading checkpoint shards:  50%|██  | 2/4 [00:41<00:41]"
-LOADED = "\rLoading checkpoint shards: 100%|████| 4/4 [01:22<00:00]\n"
-SERVING = "INFO:     Uvicorn running on http://0.0.0.0:8000 (Press CTRL+C to quit)\n"
-PREPARE = "neuron-prep meta-llama/Meta-Llama-3-8B --tp 2"
-ENTRY = "/mnt/cache/neuronxcc-2.14.227.0/MODULE_0a1b+39f12043"
-
-SAMPLES = {
-    "killed-loading-shards": f"{HALFWAY}Killed",
-    "killed-tracing": "INFO:Neuron:generating HLO: context_encoding_model\nKilled\n",
-    "killed": "run.sh: line 3:  4021 Killed                  python serve.py",
-    "disk-full": "OSError: [Errno 28] No space left on device",
-    "device-hidden": "ERROR  TDRV:tdrv_get_dev_info      No neuron device available",
-    "device-memory": "ERROR  TDRV:dmem_alloc_internal    Failed to alloc DEVICE memory: 1073741824",
-    "tp-unsupported": "NRT:nrt_load_collectives  Unsupported topology. Supported number of Neuron Cores is 1, 2, 8",
-    "placeholder-package": "ImportError: WRONG PACKAGE. Please install the package from Neuron Repository",
-    "compiler-needs-libxml2": "walrus_driver: libxml2.so.2: cannot open shared object file",
-    "compiler-killed": "2024-06-03T10:11:12Z [F137] neuronx-cc was forcibly killed",
-    "compiler-hbm": "[XCG815] Estimated peak HBM usage exceeds 16GB",
-    "compiler-too-many-instructions": "Too many instructions after unroll for function sg0000 !",
-    "compiler-crashed": "[F134] neuronx-cc terminated abnormally",
-    "sdk-cache-failure": f"ERROR ||NEURON_CC_WRAPPER||: Got a cached failed neff at {ENTRY}/model.neff.",
-    "sdk-cache-lock": f"Another process must be compiling {ENTRY}/model.hlo_module.pb, been waiting for: 9.0 minutes",
-    "triton-too-old": "ImportError: cannot import name 'default_dump_dir' from 'triton.runtime.cache'",
-    "torch-infer-schema": "TypeError: infer_schema() takes 1 positional argument but 2 were given",
-    "torch-impl-abstract": "ImportError: cannot import name 'impl_abstract' from 'torch.library'",
-    "vllm-model-import": "ValueError: Model architectures ['LlamaForCausalLM'] failed to be inspected.",
-    "vllm-rpc-timeout": "RuntimeError: Engine loop has died",
-    "vllm-swap-space": "ValueError: Too large swap space. 16.00 GiB out of the 15.30 GiB total CPU memory",
-    "vllm-swap-warning": "WARNING config.py:405] Possibly too large swap space. 8.00 GiB out of the 15.30 GiB",
-    "vllm-no-backend": "RuntimeError: Failed to infer device type",
-    "vllm-needs-ray": "ValueError: Unable to load Ray which is required for multi-node inference",
-    "vllm-cache-operations": "AssertionError: Cache operations are not supported for Neuron backend.",
-    "vllm-framework-variable": "AssertionError: Specified framework transformers-neuronx is not installed",
-    "vllm-block-size": "    assert len(block_table) == 1\nAssertionError",
-    "vllm-needs-max-model-len": "TypeError: unsupported operand type(s) for //: 'int' and 'NoneType'",
-    "vllm-prefix-caching": "AssertionError: When prefix caching is enabled, block_size must be set",
-    "plugin-broken": "ERROR __init__.py:52] Failed to load plugin neuron_loader",
-}
+from neuron_loader.remedies import RULES
+from neuron_loader.remedies.devices import runtime_status
+from neuron_loader.remedies.logs import diagnose_log
+from tests.doctor.samples import ENTRY, HALFWAY, LOADED, PREPARE, SAMPLES, SERVING, START
 
 
 def diagnose(log):
@@ -74,14 +33,98 @@ FORMS = {
 }
 
 
-def test_every_rule_with_a_text_has_a_sample():
-    assert {rule.id for rule in RULES.values() if rule.texts} <= set(SAMPLES)
+def test_every_wording_has_a_sample():
+    """The spellings of a runtime status are the same for every rule, so each needs only one sample in all."""
+    statuses = tuple(text[:12] for text in runtime_status("", 0)[:-1])
+    for rule in RULES.values():
+        for text in (text for text in rule.texts if not text.startswith((*statuses, "NRT_"))):
+            assert any(re.search(text, line) for line in SAMPLES[rule.id]), (rule.id, text)
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("rule", SAMPLES)
-def test_each_rule_in_each_form_of_log(rule, form):
-    assert ids(FORMS[form](SAMPLES[rule])) == [rule]
+def test_each_wording_in_each_form_of_log(form):
+    found = {(rule, line): ids(FORMS[form](line)) for rule, lines in SAMPLES.items() for line in lines}
+    assert {sample: rules for sample, rules in found.items() if rules != [sample[0]]} == {}
+
+
+def test_every_error_code_that_the_compiler_documents_has_a_remedy():
+    verifier = [1, 4, 5, 6, 7, 9, 10, 11, 13, *range(15, 20), 22, 31, *range(35, 66)]
+    others = "EARG001 EBIR023 EBVF030 EHCA005 EMOD025 EOOM001 EOOM002 ESFH002 ESPP004 ESPP047 EUOC002 EXSP001 EXTP004"
+    for code in (*others.split(), *(f"EVRF{number:03}" for number in verifier)):
+        [rule] = ids(f"[ERROR] [NCC_{code}] ...")
+        assert rule.startswith("compiler-")
+
+
+TRACING = "INFO:Neuron:generating HLO: context_encoding_model\n"
+CALLED, PASSED = "Call compiler with cmd: compile a.pb\n", "Compiler status PASS\n"
+SHARDING = "INFO:Neuron:Sharding weights on load...\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "rule"),
+    [
+        (TRACING + "INFO:Neuron:Generated all HLOs in 9 seconds\n", "killed"),
+        (TRACING + "INFO:Neuron:Starting compilation for all HLOs\n", "killed-compiling"),
+        (HALFWAY + LOADED + CALLED * 2 + PASSED, "killed-compiling"),
+        (HALFWAY + LOADED + CALLED * 2 + PASSED * 2, "killed"),
+        (TRACING + CALLED + PASSED + SHARDING, "killed-sharding"),
+        (SHARDING + "INFO:Neuron:Done Sharding weights in 61.2\n", "killed"),
+        (CALLED + START + HALFWAY, "killed-loading-shards"),
+    ],
+)
+def test_a_kill_is_blamed_on_the_stage_that_was_running(log, rule):
+    assert ids(f"{log}Killed\n") == [rule]
+
+
+VLLM_TRACEBACK = "".join(
+    f"(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:708] {line}\n"
+    for line in (
+        "EngineCore failed to start.",
+        "Traceback (most recent call last):",
+        '  File "core.py", line 9, in run',
+        "    except KeyError:  # no key",
+        "acme.WidgetError: no widget",
+    )
+)
+ENGINE_GONE = "Traceback (most recent call last):\nRuntimeError: Engine process failed to start. See stack trace.\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "line", "evidence"),
+    [
+        (VLLM_TRACEBACK + ENGINE_GONE, 5, "acme.WidgetError: no widget"),
+        (HALFWAY + "\n" + VLLM_TRACEBACK + ENGINE_GONE, 6, "acme.WidgetError: no widget"),
+        ("WARNING ImportError: harmless\nERROR  TDRV:frob  first\nERROR  TDRV:frob  second\n", 2, "frob first"),
+        (START + SERVING + "Traceback (most recent call last):\n  assert x\nAssertionError\n", 5, "AssertionError"),
+        ("starting\nSegmentation fault (core dumped)\n", 2, "Segmentation fault (core dumped)"),
+        ("api_server.py: error: unrecognized arguments: --frob\n", 1, "arguments: --frob"),
+    ],
+)
+def test_with_no_rule_the_first_real_error_is_shown(log, line, evidence):
+    [finding] = diagnose(log)
+    assert (finding.id, finding.severity, finding.line) == ("unknown-error", "problem", line)
+    assert finding.evidence.endswith(evidence)
+
+
+def test_an_unknown_error_is_shown_before_a_symptom_but_not_beside_a_cause():
+    assert ids(VLLM_TRACEBACK + SAMPLES["vllm-model-import"][0]) == ["unknown-error", "vllm-model-import"]
+    assert ids(VLLM_TRACEBACK + SAMPLES["cores-busy"][0]) == ["cores-busy"]
+
+
+def test_an_engine_that_vanished_while_loading_was_killed():
+    assert ids(f"{START}{HALFWAY}\n{ENGINE_GONE}") == ["killed-loading-shards"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "ending"),
+    [
+        ("toolchain-missing", " 'torch-neuronx>=1.13'"),
+        ("system-library-missing", " libpython3.10"),
+        ("device-denied", "3"),
+    ],
+)
+def test_the_fix_names_what_the_line_names(rule, ending):
+    assert diagnose(SAMPLES[rule][0])[0].fix.endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +176,15 @@ def test_a_healthy_log_yields_nothing():
         "WARNING Failed to import Ray with ModuleNotFoundError\n"
         f"Another process must be compiling {ENTRY}/model.hlo_module.pb\nUsing a cached neff at {ENTRY}\n"
         '"OOMKilled": false,\n'
+        "WARNING Failed to import from vllm._C with ImportError: libcuda.so.1: cannot open shared object file\n"
+        "CCOM WARN OFI plugin initNet() failed is EFA enabled?\n"
+        "CCOM WARN Timeout waiting for RX (waited 120 sec) - retrying\n"
+        "NEURON_RT_LOG_LEVEL=ERROR\nINFO:Neuron:Sharding weights on load...\nINFO:Neuron:Done Sharding weights in 3\n"
     )
     request = "INFO Received request cmpl-1: prompt: 'Why does it say Engine loop has died and Killed\\n'\n"
     assert ids(START + HALFWAY + LOADED + harmless + SERVING + request) == []
+    assert ids(START + HALFWAY + LOADED + harmless) == []
+    assert ids(START + "ERROR the metrics port is closed\n" + SERVING) == []
     assert ids(START + HALFWAY + LOADED) == []
     assert ids("") == []
 
@@ -147,7 +196,7 @@ def test_other_ends_are_not_blamed_on_the_load():
 
 def test_root_causes_come_before_symptoms_and_warnings():
     written = ["vllm-swap-warning", "vllm-model-import", "vllm-no-backend", "torch-infer-schema"]
-    assert ids("\n".join(SAMPLES[rule] for rule in written)) == [
+    assert ids("\n".join(SAMPLES[rule][0] for rule in written)) == [
         "torch-infer-schema",
         "vllm-model-import",
         "vllm-no-backend",
@@ -160,7 +209,7 @@ def test_a_paste_that_wrapped_and_got_curly_quotes():
 
 
 def test_the_fix_names_the_cache_that_the_log_names():
-    assert shlex.split(diagnose(SAMPLES["sdk-cache-lock"])[0].fix)[:2] == ["find", "/mnt/cache"]
+    assert shlex.split(diagnose(SAMPLES["sdk-cache-lock"][0])[0].fix)[:2] == ["find", "/mnt/cache"]
 
 
 def test_evidence_holds_no_secret_or_control_code():
@@ -181,7 +230,7 @@ def test_a_large_log_is_read_in_bounded_memory():
 
 
 def test_mangled_logs_give_only_printable_findings():
-    whole, rng = (START + "\n".join(SAMPLES.values())).encode(), random.Random(0)
+    whole, rng = (START + "\n".join(lines[0] for lines in SAMPLES.values())).encode(), random.Random(0)
     for _ in range(100):
         log = bytearray(whole[rng.randrange(200) : -rng.randrange(1, 500)])
         for _ in range(40):

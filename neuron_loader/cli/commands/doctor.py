@@ -1,5 +1,9 @@
 """`neuron-prep doctor`"""
 
+import re
+import shutil
+import sys
+import textwrap
 from typing import TYPE_CHECKING
 
 import click
@@ -18,25 +22,50 @@ def command(output: Output, log: str | None) -> int:
 
     Each finding comes with its evidence and a command that fixes it. Nothing is changed. Exits 1 on a problem.
     """
-    from neuron_loader.api.doctor import examine_host, examine_log
+    from neuron_loader.api.doctor import diagnose
 
-    diagnosis = examine_host() if log is None else examine_log(log)
+    diagnosis = diagnose(log)
     output.result(diagnosis.to_json(), lambda: _show(diagnosis))
     return 0 if diagnosis.ok else 1
 
 
 def _show(diagnosis: "Diagnosis") -> None:
-    width = max(map(len, diagnosis.facts), default=0)
-    paragraphs = ["\n".join(f"{subject:{width}}  {seen}" for subject, seen in diagnosis.facts.items())]
+    column = max(map(len, diagnosis.facts), default=0) + 2
+    paragraphs = ["\n".join(_wrapped(subject.ljust(column), seen) for subject, seen in diagnosis.facts.items())]
     for finding in diagnosis.findings:
         label = click.style(finding.severity, fg="red" if finding.severity == "problem" else "yellow", bold=True)
         where = f"line {finding.line}: " if finding.line else ""
-        paragraphs.append(
-            f"{label} {finding.id}\n"
-            f"{click.wrap_text(finding.cause, 100, '  ', '  ')}\n"
-            f"  evidence: {where}{finding.evidence}\n"
-            f"  fix: {click.style(finding.fix, bold=True)}"
+        lines = (
+            f"{label} {finding.id}",
+            _wrapped("  ", finding.cause),
+            _wrapped("  evidence: ", where + finding.evidence),
+            click.style(_wrapped_command("  fix: ", finding.fix), bold=True),
         )
+        paragraphs.append("\n".join(lines))
     if diagnosis.ok:
         paragraphs.append("No known problem found.")
     click.echo("\n\n".join(filter(None, paragraphs)))
+
+
+def _width() -> int:
+    """A pipe gets whole lines, which suit grep."""
+    return min(100, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
+
+
+def _wrapped(label: str, text: str) -> str:
+    indent = " " * len(label)
+    return textwrap.fill(
+        text, _width(), initial_indent=label, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _wrapped_command(label: str, command: str) -> str:
+    """Broken only between the shell's words, with backslashes, so that it can be pasted."""
+    first, *words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command)
+    lines = [label + first]
+    for word in words:
+        if len(f"{lines[-1]} {word} \\") <= _width():
+            lines[-1] += f" {word}"
+        else:
+            lines.append(" " * len(label) + word)
+    return " \\\n".join(lines)

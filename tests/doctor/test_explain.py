@@ -1,0 +1,34 @@
+"""Our own failures carry the remedies of the rules."""
+
+import pytest
+
+from neuron_loader import NeuronLoaderError, ResourceError, ToolchainError
+from neuron_loader.compiling.supervisor import Job, run_watched
+from neuron_loader.remedies.explain import explaining
+
+
+def test_a_known_exception_becomes_our_error_with_the_remedy():
+    cause = RuntimeError('nrt_tensor_allocate status=4 message="Allocation Failure"')
+    with pytest.raises(ResourceError) as caught, explaining("org/model", 8):
+        raise cause
+    assert "status=4" in caught.value.message and caught.value.__cause__ is cause
+    assert caught.value.remedy.endswith("neuron-prep plan org/model --tp 8")
+
+
+def test_our_own_error_keeps_its_class_and_gets_the_remedy_of_its_cause():
+    with pytest.raises(ToolchainError, match=r"(?s)It cannot be imported.*aws-neuronx-runtime-lib"), explaining("m", 2):
+        raise ToolchainError("It cannot be imported.", "Run doctor.") from OSError("libnrt.so.1: cannot open")
+
+
+@pytest.mark.parametrize("error", [ValueError("no widget"), ResourceError("No space left on device", "Ours.")])
+def test_other_errors_pass_unchanged(error):
+    with pytest.raises(type(error)) as caught, explaining("m", 2):
+        raise error
+    assert caught.value is error
+
+
+def test_a_failed_compile_gets_the_remedy_of_its_root_cause(tmp_path):
+    script = "echo '[NCC_EBVF030] too many'; echo '[F134] neuronx-cc terminated abnormally'; exit 70"
+    with pytest.raises(NeuronLoaderError) as caught:
+        run_watched(["sh", "-c", script], Job("Compiling", tmp_path))
+    assert caught.value.remedy.endswith("--compiler-flags=-O1")
