@@ -38,6 +38,14 @@ class UnsupportedError(InputError):
     """The input may be sound, but we cannot convert it exactly."""
 
 
+class MiscomputedError(UnsupportedError):
+    """The Neuron library's own loader would take this checkpoint, and make a wrong model of it."""
+
+
+class UnworkableError(UnsupportedError):
+    """With these options the Neuron library itself fails, or builds a wrong model."""
+
+
 class MismatchError(InputError):
     """A prepared folder was made for other settings than those asked for."""
 

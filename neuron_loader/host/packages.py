@@ -67,6 +67,16 @@ def package_state(dist: str) -> PackageState:
     return PackageState(dist, "absent")
 
 
+def has_module(name: str) -> bool:
+    """Whether `name` could be imported. Unlike `find_spec`, this runs none of the packages above it."""
+    return (path := _module_path(name)) is not None and (path.is_dir() or path.with_suffix(".py").is_file())
+
+
+def source_of(name: str) -> str:
+    """The text of a module that is one file, or nothing."""
+    return text_or_empty(path.with_suffix(".py")) if (path := _module_path(name)) else ""
+
+
 def parse_version(text: str) -> Version | None:
     """`text` as a version, or None if it is not one. AWS's source trees write "0.13.x" for 0.13."""
     try:
@@ -88,6 +98,11 @@ def requirement(dist: str) -> str:
 def install_command(*dists: str) -> str:
     """The command that installs these Neuron packages, replacing any placeholder."""
     return f"{NEURON_PIP} {shlex.join(map(requirement, dists))}"
+
+
+def _module_path(name: str) -> Path | None:
+    package, *rest = name.split(".")
+    return folder.joinpath(*rest) if (folder := _import_folder(package)) else None
 
 
 def _import_folder(module: str) -> Path | None:

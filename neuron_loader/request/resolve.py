@@ -15,14 +15,13 @@ from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import InputError, MismatchError
 from neuron_loader.events import Event, Progress, note, warn
 from neuron_loader.families.config import Architecture
+from neuron_loader.host.vllm_eras import LAST_FOR_INF2, NEEDS_NO_FILES, numbered
 from neuron_loader.request import vllm_presets
 from neuron_loader.request.parsing import VllmKeywords
 from neuron_loader.request.surroundings import Surroundings
 from neuron_loader.request.table import MODEL_OPTIONS, TABLE, checked, in_groups
 from neuron_loader.settings import Settings
 from neuron_loader.store.manifest import Folder
-
-__all__ = ["checked", "options_of", "own_keywords", "resolve", "resolve_for", "settings_for"]
 
 
 class Resolved(NamedTuple):
@@ -45,10 +44,16 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
     vllm = given.get("for_vllm", host.vllm)
     vllm = None if vllm == "none" else vllm
     remarks = []
+    # With no library beside it either, vllm-neuron is all that could load a folder on this host.
+    if vllm and ("for_vllm" in given or (host.has_vllm_neuron and not host.layouts and "layout" not in given)):
+        vllm_presets.require_loadable(vllm, given.get("layout"))
     if not (layout := given.get("layout")):
         layout, why = _choose_layout(checkpoint, vllm, host)
         remarks.append(Event("note", why))
-    if "for_vllm" not in given and vllm and not _served_by(vllm, layout, model.family):
+    if vllm and not numbered(vllm).era.loaders:
+        remarks.append(Event("warning", f"The installed vLLM {vllm} will not load this folder: {NEEDS_NO_FILES}"))
+        vllm = None
+    elif "for_vllm" not in given and vllm and not vllm_presets.serves(vllm, layout, model.family):
         remarks.append(Event("note", f"vLLM {vllm} does not serve {model.family} from the {layout} layout."))
         vllm = None
     if vllm:
@@ -93,7 +98,7 @@ def own_keywords(settings: Settings) -> dict[str, Any]:
     """The library's keywords that the user gave. Where that was not recorded: those that vLLM would not have."""
     if settings.own_keywords is not None:
         return dict(settings.own_keywords)
-    preset = vllm_presets.neuron_config_for(settings.vllm, settings, {}) if settings.vllm else {}
+    preset = vllm_presets.keywords_for(settings, {})
     return {name: value for name, value in settings.neuron_config.items() if preset.get(name, ...) != value}
 
 
@@ -101,10 +106,8 @@ def options_of(settings: Settings) -> dict[str, Any]:
     """Options that resolve to these settings on any host, for `to_flags`. They leave out what vLLM's preset gives."""
     options = {name: getattr(settings, name) for name in MODEL_OPTIONS if hasattr(settings, name)}
     options |= {"for_vllm": settings.vllm or "none", "neuron_config": own_keywords(settings)}
-    if settings.vllm:
-        usual = vllm_presets.buckets_for(settings.vllm, settings, {})
-        for name, buckets in zip(("prompt_buckets", "token_buckets"), usual, strict=True):
-            options[name] = None if options[name] == buckets else options[name]
+    for name, usual in vllm_presets.buckets_for(settings, {}).items():
+        options[name] = None if options[name] == usual else options[name]
     return {name: value for name, value in options.items() if value}
 
 
@@ -120,17 +123,16 @@ def _require_same(folder: Folder, has: Mapping[str, Any], wanted: Mapping[str, A
 def _on_top(base: Settings, given: Mapping[str, Any], model: Architecture, environ: Mapping[str, str]) -> Settings:
     """Settle the shapes, then the user's keywords, and put vLLM's preset under those last."""
     backend, keywords = BACKENDS[base.layout], given.get("neuron_config", {})
+    if given.get("for_vllm", "none") != "none":
+        vllm_presets.require_loadable(given["for_vllm"], base.layout)
     settings = _with_fields(base, given, checked(backend.implied(keywords)))
     if isinstance(keywords, VllmKeywords):
         settings = replace(settings, neuron_config=dict(keywords), own_keywords=None)
     else:
         own = backend.reshaped(own_keywords(base), base, settings) | keywords
-        preset = vllm_presets.neuron_config_for(settings.vllm, settings, environ) if settings.vllm else {}
-        settings = replace(settings, neuron_config=preset | own, own_keywords=own)
-    if settings.vllm:
-        prompt, token = vllm_presets.buckets_for(settings.vllm, settings, environ)
-        prompt, token = settings.prompt_buckets or prompt, settings.token_buckets or token
-        settings = replace(settings, prompt_buckets=prompt, token_buckets=token)
+        settings = replace(settings, neuron_config=vllm_presets.keywords_for(settings, environ) | own, own_keywords=own)
+    buckets = vllm_presets.buckets_for(settings, environ)
+    settings = replace(settings, **{name: getattr(settings, name) or usual for name, usual in buckets.items()})
     _require_in_range(settings, model)
     if settings.ranks == tuple(range(settings.tp)):
         settings = replace(settings, ranks=None)
@@ -179,10 +181,13 @@ def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings)
     """The layout, and a sentence on why."""
     able = [backend.name for backend in able_backends(checkpoint.config)] or list(BACKENDS)
     installed = next((name for name in host.layouts if name in able), None)
+    era = numbered(vllm).era if vllm else None
     if len(able) == 1:
         layout, reason = able[0], f"only it supports this {checkpoint.architecture.family} model"
-    elif vllm and (driven := vllm_presets.layout_for(vllm, installed)) in able:
+    elif era and era.loaders and (driven := era.loader(host.layouts, host.environ).layout) in able:
         layout, reason = driven, f"vLLM {vllm} uses it"
+    elif era and not era.loaders and (driven := numbered(LAST_FOR_INF2).era.layouts[0]) in able:
+        layout, reason = driven, f"vLLM {LAST_FOR_INF2}, the last for Inf2, uses it"
     elif installed:
         layout, reason = installed, "it is installed"
     else:
@@ -192,13 +197,6 @@ def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings)
         others = "".join(f" --layout {name} is for {BACKENDS[name].loaded_by}." for name in able if name != layout)
         why += f" It loads in {BACKENDS[layout].loaded_by}.{others}"
     return layout, why
-
-
-def _served_by(vllm: str, layout: str, family: str) -> bool:
-    try:
-        return vllm_presets.layout_for(vllm, layout) == layout and (layout != "tnx" or family in ("llama", "mistral"))
-    except InputError:  # a version that we do not know
-        return False
 
 
 def _own_dtype(checkpoint: Checkpoint) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from neuron_loader.backends import BACKENDS
 from neuron_loader.host.packages import installed_version
+from neuron_loader.host.vllm_eras import ADD_ON, installed_vllm
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,10 @@ class Surroundings:
     """The installed vLLM, as --for-vllm would name it."""
     layouts: tuple[str, ...] = ()
     """Those whose library is installed, the newest library first."""
+    has_vllm_neuron: bool = False
 
     @classmethod
     def here(cls) -> "Surroundings":
         installed = (name for name, backend in reversed(BACKENDS.items()) if installed_version(backend.distribution))
-        return cls(dict(os.environ), installed_version("vllm"), tuple(installed))
+        vllm = installed_vllm()
+        return cls(dict(os.environ), vllm and vllm.number, tuple(installed), bool(installed_version(ADD_ON)))

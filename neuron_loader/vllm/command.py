@@ -1,31 +1,23 @@
 """The command that serves a prepared folder with exactly the settings that it was prepared for."""
 
-import json
 import os
+from typing import Any
 
-from neuron_loader.request.vllm_presets import buckets_for, neuron_config_for
+from neuron_loader.request import vllm_presets
+from neuron_loader.request.resolve import options_of
+from neuron_loader.request.table import in_groups, to_flags
 from neuron_loader.settings import Settings
 
 
 def serve_command(path: str | os.PathLike[str], settings: Settings) -> list[str]:
     """Spells out whatever vLLM would not ask for by itself, so that it needs nothing from the environment."""
-    preset = neuron_config_for(settings.vllm, settings, {}) if settings.vllm else {}
-    usual_buckets = buckets_for(settings.vllm, settings, {}) if settings.vllm else (None, None)
-    changes = {key: value for key, value in settings.neuron_config.items() if preset.get(key, ...) != value}
-    flags = {
-        "--tp": settings.tp,
-        "--max-model-len": settings.max_model_len,
-        "--max-num-seqs": settings.max_num_seqs,
-        "--quantize": settings.quantize,
-        "--neuron-config": changes and json.dumps(changes),
-        "--prompt-buckets": _unless_usual(settings.prompt_buckets, usual_buckets[0]),
-        "--token-buckets": _unless_usual(settings.token_buckets, usual_buckets[1]),
-        "--target": settings.target,
-        "--compiler-flags": settings.compiler_flags,
-    }
-    words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-    return ["neuron-prep", "serve", os.fspath(path), *words]
+    options = {"tp": settings.tp, **graph_options(settings), "quantize": settings.quantize}
+    return ["neuron-prep", "serve", os.fspath(path), *to_flags(options)]
 
 
-def _unless_usual(buckets: tuple[int, ...] | None, usual: tuple[int, ...] | None) -> str | None:
-    return ",".join(map(str, buckets)) if buckets and buckets != usual else None
+def graph_options(settings: Settings) -> dict[str, Any]:
+    """The options that make vLLM ask for the graphs of these settings."""
+    usual = vllm_presets.keywords_for(settings, {})
+    changes = {key: value for key, value in settings.neuron_config.items() if usual.get(key, ...) != value}
+    options = in_groups(options_of(settings), "graphs") | {"neuron_config": changes, "for_vllm": None}
+    return {name: value for name, value in options.items() if value}

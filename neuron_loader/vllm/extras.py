@@ -5,25 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.errors import InputError
-from neuron_loader.request.resolve import checked
-from neuron_loader.settings import Options
+from neuron_loader.host.instances import find_instance
+from neuron_loader.host.vllm_eras import numbered
+from neuron_loader.request.table import MODEL_OPTIONS, PLUGIN_OPTIONS, checked
 
 VARIABLE = "NEURON_LOADER_OPTIONS"
-NAMES = (
-    "cached_only",
-    "compile_memory",
-    "compiler_flags",
-    "for_vllm",
-    "ignore_tensors",
-    "instance",
-    "max_memory",
-    "neuron_config",
-    "prompt_buckets",
-    "quantize",
-    "ranks",
-    "target",
-    "token_buckets",
-)
 
 
 def read_extras(environ: Mapping[str, str], given: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -35,13 +21,23 @@ def read_extras(environ: Mapping[str, str], given: Mapping[str, Any] | None = No
         raise InputError(f"{VARIABLE} is not JSON: {error}.", example) from None
     if not isinstance(extras, dict):
         raise InputError(f"{VARIABLE} is not an object.", example)
-    if unknown := sorted(set(extras) - set(NAMES)):
-        raise InputError(f"{VARIABLE} has no option {', '.join(unknown)}.", f"It takes {', '.join(NAMES)}.")
-    extras |= given or {}
-    options = model_options(extras)
-    return {name: value for name, value in extras.items() if name not in options} | checked(options)
+    if unknown := sorted(set(extras) - set(PLUGIN_OPTIONS)):
+        raise InputError(f"{VARIABLE} has no option {', '.join(unknown)}.", f"It takes {', '.join(PLUGIN_OPTIONS)}.")
+    extras = checked({**extras, **(given or {})})
+    if extras.get("for_vllm") == "none":
+        raise InputError("--for-vllm none makes no sense when serving with vLLM.", "Leave it out.")
+    # Looked up now, so that a mistake in one stops the start whoever loads the model.
+    for name, look_up in (("for_vllm", numbered), ("instance", find_instance)):
+        if name in extras:
+            look_up(extras[name])
+    return extras
 
 
 def model_options(extras: Mapping[str, Any]) -> dict[str, Any]:
     """Those that change the model, as opposed to the terms on which it is prepared."""
-    return {name: value for name, value in extras.items() if name in Options.__annotations__}
+    return {name: value for name, value in extras.items() if name in MODEL_OPTIONS and name != "for_vllm"}
+
+
+def lost_on_stock(extras: Mapping[str, Any]) -> bool:
+    """Whether vLLM's own loader would do something other than what these ask for."""
+    return any(model_options(extras).values()) or bool(extras.get("cached_only"))

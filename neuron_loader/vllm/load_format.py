@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 NAME = "neuron_loader"
-SINCE = (0, 10, 1)
 
 
 def loader_class() -> type:

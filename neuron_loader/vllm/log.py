@@ -7,6 +7,8 @@ from neuron_loader.events import Event, Meter, Progress
 # Under vLLM's own logger, to share its handler, format and level.
 logger = logging.getLogger("vllm.neuron_loader")
 
+STOCK_LOAD = "vLLM's own loader will run, and may run out of memory."
+
 
 def log_progress() -> Progress:
     meter = Meter()

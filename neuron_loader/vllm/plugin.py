@@ -1,18 +1,23 @@
 """The `vllm.general_plugins` entry point.
 
-vLLM runs it on every platform, in every process, and only logs what it raises. So it does no work itself: it waits
-for vLLM to import one of the modules below, and patches that. Refusals come later, from inside `load_weights`.
+vLLM runs it on every platform and in every process. So it does no work itself: it waits for vLLM to import one of the
+modules below, and patches that. A patch that fails costs one line of the log, and never the import. Refusals come
+later, from inside `load_weights`.
 """
 
 import copy
 import functools
 import os
 import sys
-from importlib.util import find_spec
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
+
+from neuron_loader.host.packages import has_module
+from neuron_loader.host.vllm_eras import LOADERS, Loader
+from neuron_loader.vllm.log import STOCK_LOAD, logger
 
 OFF_SWITCH = "NEURON_LOADER_DISABLE"
 
@@ -28,39 +33,28 @@ def is_switched_off() -> bool:
 
 @functools.cache
 def _watch_imports() -> None:
-    patches = {
-        "vllm.model_executor.model_loader.neuron": _take_over_tnx,
-        "vllm.model_executor.model_loader.neuronx_distributed": _take_over_in_tree_nxdi,
-        "vllm_neuron.worker.neuronx_distributed_model_loader": _take_over_vllm_neuron,
-        "vllm.executor.neuron_executor": _match_block_size_to_length,
-        "vllm.worker.neuronx_distributed_model_runner": _let_text_prompts_through,
-        "vllm.config": _allow_padded_heads,
-        "vllm.model_executor.model_loader": _add_load_format,
-    }
-    for name, patch in patches.items():
-        wrapt.register_post_import_hook(patch, name)
+    for loader in LOADERS:
+        _once_imported(loader.module, functools.partial(_take_over, loader), STOCK_LOAD)
+    _once_imported("vllm.executor.neuron_executor", _match_block_size_to_length, "Its block size stays as it is.")
+    _once_imported("vllm.worker.neuronx_distributed_model_runner", _let_text_prompts_through, "It runs as it is.")
+    _once_imported("vllm.config", _allow_padded_heads, "The tensor-parallel degree must divide the attention heads.")
+    _once_imported("vllm.model_executor.model_loader", _add_load_format, "There is no --load-format neuron_loader.")
 
 
-def _take_over_tnx(module: ModuleType) -> None:
-    from neuron_loader.vllm import takeover, translate
+def _once_imported(name: str, patch: Callable[[ModuleType], None], otherwise: str) -> None:
+    def patch_or_warn(module: ModuleType) -> None:
+        try:
+            patch(module)
+        except Exception as error:
+            logger.warning("neuron-loader: cannot patch %s: %r. %s", name, error, otherwise)
 
-    # The class's name was misspelt until 0.6.4.
-    takeover.install(getattr(module, "NeuronCausalLM", None) or module.NeuronCasualLM, translate.tnx_options)
-
-
-def _take_over_in_tree_nxdi(module: ModuleType) -> None:
-    from neuron_loader.vllm import takeover, translate
-
-    def share_config(model: Any) -> None:
-        model.config.neuron_config = model.model.config.neuron_config
-
-    takeover.install(module.NeuronCausalLM, translate.nxdi_options, after_load=share_config)
+    wrapt.register_post_import_hook(patch_or_warn, name)
 
 
-def _take_over_vllm_neuron(module: ModuleType) -> None:
-    from neuron_loader.vllm import takeover, translate
+def _take_over(loader: Loader, module: ModuleType) -> None:
+    from neuron_loader.vllm import takeover
 
-    takeover.install(module.NeuronCausalLM, translate.nxdi_options)
+    takeover.install(module, loader)
 
 
 def _match_block_size_to_length(module: ModuleType) -> None:
@@ -85,7 +79,7 @@ def _let_text_prompts_through(module: ModuleType) -> None:
 
 def _allow_padded_heads(module: ModuleType) -> None:
     """vLLM refuses a degree that does not divide the heads, which holds for its own layers. Neuron pads them."""
-    if not any(map(find_spec, ("transformers_neuronx", "neuronx_distributed_inference"))):
+    if not any(has_module(loader.library.replace("-", "_")) for loader in LOADERS):
         return
     verify = module.ModelConfig.verify_with_parallel_config
 
@@ -101,7 +95,7 @@ def _allow_padded_heads(module: ModuleType) -> None:
 
 def _is_in_tree_neuron() -> bool:
     platform = getattr(sys.modules.get("vllm.platforms"), "current_platform", None)
-    is_neuron = getattr(platform, "is_neuron", None) or getattr(sys.modules["vllm.utils"], "is_neuron", None)
+    is_neuron = getattr(platform, "is_neuron", None) or getattr(sys.modules.get("vllm.utils"), "is_neuron", None)
     return bool(is_neuron and is_neuron())
 
 

@@ -1,6 +1,8 @@
 """What a request would put on the device, from headers alone, for a checkpoint or a prepared folder alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from neuron_loader.backends import make_plan
 from neuron_loader.capacity import fit
@@ -9,7 +11,8 @@ from neuron_loader.families.config import Architecture
 from neuron_loader.host.instances import Instance
 from neuron_loader.plans.outputs import HOST_EMBEDDING
 from neuron_loader.request.resolve import resolve, settings_for
-from neuron_loader.settings import Options, Settings
+from neuron_loader.request.table import in_groups
+from neuron_loader.settings import Settings
 from neuron_loader.store.manifest import Folder, is_prepared, open_folder
 
 
@@ -18,6 +21,8 @@ class Sizing:
     architecture: Architecture
     settings: Settings
     device_bytes_per_rank: int
+    is_computed: bool = False
+    """The model is not what its files hold, as with an adapter or a quantised edition."""
 
     def shrunk_to_fit(self, instance: Instance | None, *, count: bool, length: bool) -> "Sizing":
         """With fewer sequences and then shorter ones, as far as each is ours to choose and the device needs it."""
@@ -31,17 +36,18 @@ class Sizing:
         return replace(self, settings=settings)
 
 
-def size_up(model: str, revision: str | None, options: Options) -> Sizing:
+def size_up(model: str, options: Mapping[str, Any]) -> Sizing:
     """As the plugin will load it, except that a folder's quantisation stands where `options` names none."""
     if is_prepared(model):
         folder = open_folder(model)
         return size_folder(folder, {"quantize": folder.manifest.settings.quantize, **options})
-    checkpoint = open_checkpoint(model, revision)
+    checkpoint = open_checkpoint(model, **in_groups(options, "source"))
     settings = resolve(checkpoint, options, lambda event: None)
-    return Sizing(checkpoint.architecture, settings, make_plan(checkpoint, settings).device_bytes_per_rank)
+    on_device = make_plan(checkpoint, settings).device_bytes_per_rank
+    return Sizing(checkpoint.architecture, settings, on_device, bool(checkpoint.recipe or checkpoint.base))
 
 
-def size_folder(folder: Folder, options: Options) -> Sizing:
+def size_folder(folder: Folder, options: Mapping[str, Any]) -> Sizing:
     """What vLLM leaves at a default must stay there, so the folder's first use lends only its sizes and types."""
     first = folder.manifest.settings
     base = Settings(first.layout, first.tp, first.dtype, ranks=first.ranks, ignore_tensors=first.ignore_tensors)

@@ -4,91 +4,158 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 from huggingface_hub import constants as hub
 
 from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
 from neuron_loader.capacity.fit import check_fit
-from neuron_loader.errors import InputError, UnsupportedError, explaining_os_errors
-from neuron_loader.events import Progress, note
+from neuron_loader.errors import (
+    InputError,
+    MismatchError,
+    NeuronLoaderError,
+    ResourceError,
+    UnsupportedError,
+    explaining_os_errors,
+)
+from neuron_loader.events import note
 from neuron_loader.host.instances import find_instance
-from neuron_loader.host.packages import installed_version
-from neuron_loader.request.vllm_presets import NO_DEVICE_SAMPLING
-from neuron_loader.settings import DEFAULT_MAX_MEMORY, Options
+from neuron_loader.host.packages import installed_version, release
+from neuron_loader.host.vllm_eras import ERAS, Loader, Vllm, installed_vllm, numbered
+from neuron_loader.request.parsing import VllmKeywords
+from neuron_loader.request.table import in_groups
+from neuron_loader.request.vllm_presets import DIALECTS
 from neuron_loader.store.manifest import GRAPHS, is_prepared, open_folder
-from neuron_loader.vllm.extras import read_extras
+from neuron_loader.vllm import stock
+from neuron_loader.vllm.extras import model_options, read_extras
 from neuron_loader.vllm.log import log_progress, logger
 from neuron_loader.vllm.sizing import size_folder
 
-Translator = Callable[[str, Mapping[str, Any]], Options]
-
-ARTIFACTS = "NEURON_COMPILED_ARTIFACTS"
+_in_stock_load = ContextVar("in_stock_load", default=False)
 
 
-class _LeaveToStock(Exception):
-    """Says why this load is not ours to do."""
+def install(module: ModuleType, loader: Loader) -> None:
+    """Take over the module's text model, and make its other ways of loading say that they are not ours."""
+    # The name was misspelt until 0.6.4, and for longer in AWS's builds.
+    text_model = getattr(module, "NeuronCasualLM", None) or module.NeuronCausalLM
+    _take_over(text_model, loader)
+    for name, member in list(vars(module).items()):
+        if member is text_model or getattr(member, "__module__", None) != module.__name__:
+            continue
+        if isinstance(member, type) and "load_weights" in vars(member):
+            _leave_to_stock(member, "load_weights", f"{name} is not supported.")
+        elif name.endswith("_speculation_model"):
+            _leave_to_stock(module, name, "Speculative decoding is not supported.")
 
 
-def install(model_class: Any, translate: Translator, after_load: Callable[[Any], None] = lambda model: None) -> None:
-    stock_init, stock_load = model_class.__init__, model_class.load_weights
+def _take_over(holder_class: Any, loader: Loader) -> None:
+    stock_init, stock_load = holder_class.__init__, holder_class.load_weights
 
     @functools.wraps(stock_init)
-    def init(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(self, config, *args, **kwargs)
+    def init(holder: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(holder, *args, **kwargs)
         # `load_weights` is not told of --revision, but the config remembers the commit that it was read from.
-        self._hub_commit = getattr(config, "_commit_hash", None)
+        holder._hub_commit = getattr(args[0] if args else kwargs.get("config"), "_commit_hash", None)
 
     @functools.wraps(stock_load)
-    def load_weights(self: Any, model_name_or_path: str, *args: Any, **arguments: Any) -> Any:
+    def load_weights(holder: Any, model_name_or_path: str, *args: Any, **arguments: Any) -> Any:
+        stock_call = functools.partial(stock_load, holder, model_name_or_path, *args, **arguments)
+        if _in_stock_load.get():
+            return stock_call()
+        extras, dialect = read_extras(os.environ), DIALECTS[loader.layout]
+        variable = dialect.artifacts_variable
+        artifacts = os.environ.get(variable) if variable else None
+        source = _folder_around(artifacts) if artifacts else model_name_or_path
         try:
+            if artifacts and not is_prepared(source):
+                raise UnsupportedError(f"{variable} names graphs that are not in a prepared folder.", "Unset it.")
             with explaining_os_errors():
-                self.model = _load(model_name_or_path, self._hub_commit, translate, arguments)
-        except _LeaveToStock as reason:
-            logger.warning("neuron-loader: leaving %s to vLLM's own loader. %s", model_name_or_path, reason)
+                model = _load(source, holder._hub_commit, loader, arguments, extras)
+        except Exception as error:
+            if isinstance(error, NeuronLoaderError):
+                error.reword(str)  # in terms of flags, since that is how a server is started
+            if not _is_our_limit(error, loader):
+                raise
+            warning = stock.fall_back(source, error, extras)
         else:
-            return after_load(self)
-        return stock_load(self, model_name_or_path, *args, **arguments)
+            return dialect.hand_over(holder, model)
+        return _run_stock(stock_call, warning)
 
-    model_class.__init__, model_class.load_weights = init, load_weights
+    holder_class.__init__, holder_class.load_weights = init, load_weights
 
 
-def _load(model: str, commit: str | None, translate: Translator, arguments: Mapping[str, Any]) -> Any:
-    progress, extras = log_progress(), read_extras(os.environ)
-    version = extras.pop("for_vllm", None) or installed_version("vllm") or "0"
-    instance, max_memory = extras.pop("instance", None), extras.pop("max_memory", DEFAULT_MAX_MEMORY)
-    compiling = {name: extras.pop(name) for name in ("compile_memory", "cached_only") if name in extras}
+def _leave_to_stock(owner: Any, name: str, reason: str) -> None:
+    stock_load = getattr(owner, name)
 
+    @functools.wraps(stock_load)
+    def load_with_a_warning(*args: Any, **kwargs: Any) -> Any:
+        stock_call = functools.partial(stock_load, *args, **kwargs)
+        if _in_stock_load.get():
+            return stock_call()
+        # The model comes by its name, or in vLLM's ModelConfig.
+        names = (getattr(each, "model", each) for each in (*args, *kwargs.values()))
+        model = next((each for each in names if isinstance(each, str)), "this model")
+        return _run_stock(stock_call, stock.fall_back(model, UnsupportedError(reason), read_extras(os.environ)))
+
+    setattr(owner, name, load_with_a_warning)
+
+
+def _run_stock(stock_call: Callable[[], Any], warning: str) -> Any:
+    logger.warning("neuron-loader: %s", warning)
+    token = _in_stock_load.set(True)
     try:
-        options = _with_extras(translate(version, arguments), extras)
-        if options["layout"] == "nxdi" and os.environ.get(ARTIFACTS):
-            model = _folder_around(Path(os.environ[ARTIFACTS]), progress)
-        if is_prepared(model):
-            folder = open_folder(model)
-            sizing = size_folder(folder, options)
-            settings = sizing.settings
-            check_fit(sizing.architecture, sizing, settings, find_instance(instance), progress)
-        else:
-            source, revision = _as_the_user_named_it(model, commit)
-            prepared = prepare(
-                source,
-                revision=revision,
-                max_memory=max_memory,
-                instance=instance,
-                progress=progress,
-                **compiling,
-                **options,
-            )
-            folder, settings = open_folder(prepared.path), prepared.settings
-    except UnsupportedError as error:
-        if is_prepared(model) or extras:
-            raise  # the stock loader cannot read a prepared folder, and would ignore our options
-        raise _LeaveToStock(" ".join(error.message.split())) from None
+        return stock_call()
+    finally:
+        _in_stock_load.reset(token)
+
+
+def _is_our_limit(error: Exception, loader: Loader) -> bool:
+    """Whether vLLM might succeed alone. With a release of the library that we do not know, any fault may be ours."""
+    if isinstance(error, UnsupportedError):
+        return True
+    if isinstance(error, InputError | ResourceError) and not isinstance(error, MismatchError):
+        return False
+    version = installed_version(loader.library)
+    return bool(version) and release(version or "")[:2] not in DIALECTS[loader.layout].known_releases
+
+
+def _load(model: str, commit: str | None, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:
+    progress, options = log_progress(), _options(loader, arguments, extras)
+    if is_prepared(model):
+        folder = open_folder(model)
+        sizing = size_folder(folder, options)
+        settings = sizing.settings
+        check_fit(sizing.architecture, sizing, settings, find_instance(extras.get("instance")), progress)
+    else:
+        source, revision = _as_the_user_named_it(model, commit)
+        terms = in_groups(extras, "host", "compiler")
+        prepared = prepare(source, revision=revision, progress=progress, **terms, **options)
+        folder, settings = open_folder(prepared.path), prepared.settings
 
     note(progress, f"Loading {folder.path}")
-    return load.load_folder(folder, settings, progress=progress, **compiling)
+    return load.load_folder(folder, settings, progress=progress, **in_groups(extras, "compiler"))
+
+
+def _options(loader: Loader, arguments: Mapping[str, Any], extras: Mapping[str, Any]) -> dict[str, Any]:
+    """What vLLM asks for, with the user's own options on top and no preset beneath."""
+    dialect, vllm = DIALECTS[loader.layout], _caller(loader, extras)
+    try:
+        asked = dialect.translate(vllm.era.traits, arguments)
+    except (LookupError, AttributeError, TypeError) as error:
+        raise UnsupportedError(f"{vllm} asks for its model in a way that we do not know: {error!r}.") from error
+    keywords = VllmKeywords(dialect.joined(asked["neuron_config"], extras.get("neuron_config", {})))
+    return asked | model_options(extras) | {"layout": loader.layout, "for_vllm": vllm.number, "neuron_config": keywords}
+
+
+def _caller(loader: Loader, extras: Mapping[str, Any]) -> Vllm:
+    vllm = numbered(extras["for_vllm"]) if "for_vllm" in extras else installed_vllm()
+    if vllm and loader.layout in vllm.era.layouts:
+        return vllm
+    return numbered(next(era.since for era in ERAS if loader in era.loaders))
 
 
 def _as_the_user_named_it(model: str, commit: str | None) -> tuple[str, str | None]:
@@ -99,21 +166,7 @@ def _as_the_user_named_it(model: str, commit: str | None) -> tuple[str, str | No
     return model, None if os.path.exists(model) else commit
 
 
-def _with_extras(asked: Options, extras: Mapping[str, Any]) -> Options:
-    theirs: Any = asked["neuron_config"]
-    config = {**theirs, **extras.get("neuron_config", {})}
-    if bool(config.get("on_device_generation")) != bool(theirs.get("on_device_generation")):
-        raise InputError(
-            "Our neuron_config and vLLM disagree on on_device_generation, so vLLM would mistake tokens for logits.",
-            f"Leave it out, and set {NO_DEVICE_SAMPLING}=1 to sample on the host.",
-        )
-    return cast(Options, {**asked, **extras, "neuron_config": config})
-
-
-def _folder_around(artifacts: Path, progress: Progress) -> str:
-    """The prepared folder that these graphs belong to. Its graphs for vLLM's flags are used, which may be others."""
-    parent = artifacts.resolve().parent
-    if parent.name != GRAPHS or not is_prepared(parent.parent):
-        raise _LeaveToStock(f"{ARTIFACTS} names artifacts that are not in a prepared folder.")
-    note(progress, f"{ARTIFACTS} is inside {parent.parent}, so that is the model.")
-    return str(parent.parent)
+def _folder_around(artifacts: str) -> str:
+    """The prepared folder that these graphs belong to, if any. Its graphs for vLLM's flags are used, maybe others."""
+    parent = Path(artifacts).resolve().parent
+    return str(parent.parent) if parent.name == GRAPHS and is_prepared(parent.parent) else artifacts

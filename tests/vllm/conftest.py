@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import cases
+from tests.vllm.fakes import MODULES, write_packages
 from tests.vllm.model import MODEL
 from tests.vllm.server import Vllm, complete, only_loopback
 
@@ -75,14 +76,13 @@ def checkpoint(tmp_path):
 
 
 @pytest.fixture
-def install(monkeypatch):
-    """Makes these packages seem installed, and no others."""
+def install(monkeypatch, tmp_path):
+    """Makes these packages seem installed, in place of the last lot. vLLM has the modules of the era named."""
+    site = tmp_path / "site"
 
-    def make(**versions):
-        def installed_version(dist):
-            return versions.get(dist.replace("-", "_"))
-
-        for module in ("api.options", "vllm.launcher", "vllm.takeover"):
-            monkeypatch.setattr(f"neuron_loader.{module}.installed_version", installed_version)
+    def make(era=None, **versions):
+        shutil.rmtree(site, ignore_errors=True)
+        sources = {name: f"__version__ = '{version}'" for name, version in versions.items()}
+        monkeypatch.syspath_prepend(write_packages(site, dict.fromkeys(MODULES.get(era, ()), "") | sources))
 
     return make

@@ -8,6 +8,24 @@ from tests.doubles.tnx import LIBRARY
 # Run as a file, since importing the package would make the library seem installed for the rest of the run.
 tnx = SimpleNamespace(**runpy.run_path(str(LIBRARY / "transformers_neuronx" / "config.py")))
 
+_LOADERS = "vllm.model_executor.model_loader"
+_SINCE_0_6 = ["vllm.multimodal", "vllm.plugins", "vllm.engine.multiprocessing", f"{_LOADERS}.neuron"]
+_SINCE_0_7 = [*_SINCE_0_6, "vllm.platforms.neuron", "vllm.executor.uniproc_executor", "vllm.v1"]
+_NXDI = f"{_LOADERS}.neuronx_distributed"
+# Enough of the modules of some real builds to tell them apart.
+MODULES = {
+    "0.4.2": [f"{_LOADERS}.neuron", "vllm.executor.neuron_executor"],
+    "0.6.2": [*_SINCE_0_6, "vllm.executor.neuron_executor"],
+    "0.7.2": _SINCE_0_7,
+    "0.9.0": [*_SINCE_0_7, _NXDI, f"{_LOADERS}.default_loader"],
+    "v0.6.x-neuron": [*_SINCE_0_6, _NXDI, "vllm.executor.neuron_executor"],
+    "neuron-2.22": [*_SINCE_0_7, _NXDI],
+    "neuron-2.24": [*_SINCE_0_7, _NXDI, "vllm.distributed.kv_transfer.neuron"],
+    "no back end": ["vllm.v1", f"{_LOADERS}.default_loader"],
+    "vllm-neuron 0.4": ["vllm.v1", "vllm_neuron.worker.neuronx_distributed_model_loader"],
+    "vllm-neuron 0.21": ["vllm.v1", "vllm_neuron.vllm.worker"],
+}
+
 
 def write_packages(root, files):
     """Write each dotted module with its source, and the packages above it."""

@@ -11,8 +11,10 @@ import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
 from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError
 from neuron_loader.checkpoint import s3
+from neuron_loader.units import parse_size
 from neuron_loader.vllm import arguments
 from neuron_loader.vllm.launcher import plan_launch
+from tests.doubles import nxdi
 from tests.support import cases
 from tests.vllm.fakes import write_packages
 
@@ -54,6 +56,59 @@ def test_each_era_gets_what_it_needs(install, model, version, packages, added):
     install(vllm=version, **packages)
     shapes = ["--tensor-parallel-size 2", "--dtype bfloat16", "--max-model-len 2048", "--max-num-seqs 4"]
     assert launch(model=model).changes == shapes + added
+
+
+@pytest.mark.parametrize(
+    ("era", "version", "added"),
+    [
+        ("v0.6.x-neuron", "0.1.dev2830+g22c56ee.neuron216", ["VLLM_RPC_TIMEOUT=100000"]),
+        ("neuron-2.22", "0.7.2.dev0", []),
+        ("neuron-2.24", "2.24.0.0+neuron219", []),
+        ("0.9.0", "2.26.1+neuron221", []),
+    ],
+)
+def test_aws_s_builds_start_on_nxdi_alone(install, model, era, version, added):
+    install(era, vllm=version, **NXDI)
+    planned = launch(model=model)
+    assert planned.changes[4:] == ["--device neuron", "--swap-space 0", *added]
+    assert planned.command[3] == "vllm.entrypoints.openai.api_server"
+
+
+def test_a_build_with_two_libraries_is_steered_to_the_folder_s(install, model, monkeypatch):
+    install("v0.6.x-neuron", vllm="0.1.dev2830", **TNX, **NXDI)
+    folder = str(neuron_loader.prepare(model, layout="nxdi", compile="skip").path)
+    assert "VLLM_NEURON_FRAMEWORK" not in launch(model=model).environ
+    assert launch(model=folder).environ["VLLM_NEURON_FRAMEWORK"] == "neuronx-distributed-inference"
+    monkeypatch.setenv("VLLM_NEURON_FRAMEWORK", "transformers-neuronx")
+    with pytest.raises(MismatchError, match="layout"):
+        launch(model=folder)
+
+
+def test_a_vllm_neuron_that_needs_no_files_is_started_as_it_is(install, model):
+    folder = str(neuron_loader.prepare(model, compile="skip").path)
+    install("vllm-neuron 0.21", vllm="0.24.0", vllm_neuron="0.24.0.1.1.0")
+    events = []
+    assert plan_launch([], {"model": model, "tp": 2}, events.append).changes == ["--tensor-parallel-size 2"]
+    assert "none of neuron-loader's files" in events[0].message
+    with pytest.raises(ToolchainError, match=f"Serve {model} itself"):
+        launch(model=folder)
+
+
+def test_a_folder_is_served_with_the_graphs_compiled_last(install, model):
+    def run(*arguments):
+        command = [sys.executable, "-m", "neuron_loader", *arguments, "--json"]
+        return json.loads(subprocess.check_output(command, env=os.environ | nxdi.environment()))
+
+    install(vllm="0.10.1.1", **NXDI)
+    folder = str(neuron_loader.prepare(model, compile="skip", max_num_seqs=4, max_model_len=64).path)
+    shapes = ["--max-num-seqs=2", "--max-model-len=256", "--prompt-buckets=32,256"]
+    run("compile", folder, *shapes, '--neuron-config={"async_mode": true, "is_prefix_caching": true}')
+
+    planned = launch(model=folder)
+    assert [vllm_sees(planned)[name] for name in ("max_num_seqs", "max_model_len")] == [2, 256]
+    for_the_plugin = json.loads(planned.environ["NEURON_LOADER_OPTIONS"])
+    assert for_the_plugin == {"prompt_buckets": [32, 256], "neuron_config": {"async_mode": True}}
+    assert launch("--max-num-seqs=3", model=folder).environ["NEURON_LOADER_OPTIONS"] == "{}"
 
 
 def test_what_the_user_gave_is_passed_on_untouched(install, model, monkeypatch):
@@ -111,7 +166,7 @@ def test_our_options_reach_vllm_and_the_plugin(install, tmp_path):
     assert vllm_sees(planned)["quantization"] == "neuron_quant"
     assert planned.environ["NEURON_QUANT_DTYPE"] == "f8e4m3fn"
     assert planned.environ["NEURON_ON_DEVICE_SAMPLING_DISABLED"] == "1"
-    assert json.loads(planned.environ["NEURON_LOADER_OPTIONS"])["max_memory"] == "1G"
+    assert json.loads(planned.environ["NEURON_LOADER_OPTIONS"])["max_memory"] == parse_size("1G", "")
 
 
 def test_a_model_that_we_cannot_convert_is_still_launched(install, model):
@@ -134,12 +189,13 @@ def test_without_a_neuron_back_end_the_load_format_is_used(install):
     [
         ({}, [], {}, ToolchainError, "vLLM is not installed"),
         ({"vllm": "0.6.6"}, [], {}, ToolchainError, "needs transformers-neuronx"),
-        ({"vllm": "0.1.dev2830", **TNX}, [], {}, InputError, "--for-vllm"),
+        ({"vllm": "0.1.dev2830", **TNX}, [], {}, ToolchainError, "older than 0.4.2"),
         ({"vllm": "0.6.6", **TNX}, ["-tp", "4"], {"tp": 2}, InputError, "--tensor-parallel-size is 4"),
         ({"vllm": "0.6.6", **TNX}, ["--model=other"], {}, InputError, "--model is other"),
         ({"vllm": "0.6.6", **TNX}, ["--max-model-len", "long"], {}, InputError, "--max-model-len"),
         ({"vllm": "0.6.6", **TNX}, [], {"for_vllm": "none"}, InputError, "for-vllm"),
         ({"vllm": "0.9.0", **TNX, **NXDI}, [], {"layout": "tnx"}, InputError, "will use nxdi"),
+        ({"vllm": "0.9.0", **NXDI}, ['--override-neuron-config={"fuse_qkv": true}'], {}, InputError, "no option"),
         ({"vllm": "0.35.0"}, [], {"quantize": "s8"}, InputError, "quantize would do nothing"),
     ],
 )

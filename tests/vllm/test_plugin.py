@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.vllm.fakes import write_packages
+from tests.vllm.server import CHECKOUT
 
 MODEL_CLASS = """
 class {name}:
@@ -24,13 +25,14 @@ REGISTER = "from neuron_loader.vllm.plugin import register; register()\n"
 SEAMS = [
     ("vllm.model_executor.model_loader.neuron", "NeuronCasualLM"),
     ("vllm.model_executor.model_loader.neuron", "NeuronCausalLM"),
+    ("vllm.model_executor.model_loader.neuronx_distributed", "NeuronCasualLM"),
     ("vllm.model_executor.model_loader.neuronx_distributed", "NeuronCausalLM"),
     ("vllm_neuron.worker.neuronx_distributed_model_loader", "NeuronCausalLM"),
 ]
 
 
 def run(code, root, **variables):
-    variables = os.environ | {"PYTHONPATH": str(root)} | variables
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(root), str(CHECKOUT)])} | variables
     return subprocess.check_output([sys.executable, "-c", code], env=variables, text=True).strip()
 
 
@@ -43,6 +45,21 @@ def test_registering_imports_nothing_heavy(tmp_path):
 def test_each_seam_is_patched_once_however_often_it_registers(tmp_path, module, name):
     write_packages(tmp_path, {module: MODEL_CLASS.format(name=name)})
     assert run(f"{REGISTER * 2}import {module}\n{REGISTER}" + DEPTH.format(path=f"{module}.{name}"), tmp_path) == "1"
+
+
+def test_no_patch_can_fail_an_import(tmp_path):
+    loaders = sorted({module for module, _ in SEAMS})
+    others = ["vllm.executor.neuron_executor", "vllm.worker.neuronx_distributed_model_runner", "vllm.config"]
+    files = {"vllm.model_executor.model_loader": "register_model_loader = None", "transformers_neuronx": ""}
+    write_packages(tmp_path, files | dict.fromkeys(loaders + others, ""))
+    code = (
+        f"import logging, sys; logging.basicConfig(stream=sys.stdout)\n{REGISTER}import {', '.join(loaders + others)}"
+    )
+    lines = run(code, tmp_path).splitlines()
+    assert len(lines) == 7
+    for module in loaders:
+        (line,) = (line for line in lines if f"{module}:" in line)
+        assert line.endswith("may run out of memory.")
 
 
 @pytest.mark.parametrize(("switch", "depth"), [("0", "1"), ("1", "0")])

@@ -2,19 +2,42 @@
 
 import json
 import logging
+from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
 import neuron_loader
-from neuron_loader import InputError, MismatchError, ResourceError, UnsupportedError
-from neuron_loader.vllm import takeover, translate
+from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError, UnsupportedError
+from neuron_loader.host.vllm_eras import LOADERS
+from neuron_loader.vllm import takeover
 from tests.support import cases
-from tests.vllm.fakes import nxdi_call, tnx, tnx_call
+from tests.vllm.fakes import nxdi_call, tnx, tnx_call, write_packages
 
 SHAPES = {"max_num_seqs": 4, "max_model_len": 32, "compile": "skip"}
 SAMPLING = tnx.GenerationConfig(max_length=32, do_sample=True)
+
+TNX, NXDI, _ = LOADERS
+LOADER_MODULE = """
+class NeuronCausalLM:
+    def __init__(self, config): self.model = None
+    def load_weights(self, model_name_or_path, **_): self.model = "stock"
+class NeuronMultiModalCausalLM(NeuronCausalLM):
+    def load_weights(self, model_name_or_path, **_): self.model = "stock"
+class NeuronLlama4ForCausalLM(NeuronMultiModalCausalLM):
+    def load_weights(self, model_name_or_path, **_): super().load_weights(model_name_or_path)
+def get_neuron_speculation_model(model_config, **arguments):
+    (target := NeuronCausalLM(None)).load_weights(model_config.model, **arguments)
+    return target
+"""
+
+
+def taken_over(loader):
+    module = ModuleType(loader.module)
+    exec(LOADER_MODULE, vars(module))
+    takeover.install(module, loader)
+    return module
 
 
 @pytest.fixture
@@ -26,18 +49,10 @@ def load_weights(monkeypatch, install):
 
     monkeypatch.setattr("neuron_loader.api.load.load_folder", load_folder)
 
-    def call(model, arguments, commit=None):
-        class Model:
-            def __init__(self, config):
-                self.model = None
-
-            def load_weights(self, model_name_or_path, **_):
-                self.model = "stock"
-
+    def call(model, arguments, commit=None, **installed):
         is_tnx = "amp" in arguments
-        install(vllm="0.6.2" if is_tnx else "0.10.1.1")
-        takeover.install(Model, translate.tnx_options if is_tnx else translate.nxdi_options)
-        instance = Model(SimpleNamespace(_commit_hash=commit))
+        install(**{"vllm": "0.6.2" if is_tnx else "0.10.1.1"} | installed)
+        instance = taken_over(TNX if is_tnx else NXDI).NeuronCausalLM(SimpleNamespace(_commit_hash=commit))
         instance.load_weights(model_name_or_path=str(model), **arguments)
         return instance.model
 
@@ -128,7 +143,7 @@ def test_a_kv_cache_that_cannot_fit_is_refused_first(load_weights, checkpoint, p
     ("arguments", "reason"),
     [
         (tnx_call(quant=tnx.QuantizationConfig("s8", "bf16", "direct_cast")), "direct_cast"),
-        (tnx_call(on_device_generation={"top_k": 1}), "bare dict"),
+        ({"neuron_config": {}}, "in a way that we do not know"),
         (tnx_call() | {"unroll": 2}, "unroll"),
         (nxdi_call(lora_serving_config=object()), "LoRA"),
         (nxdi_call(quantized=True), "per_tensor_symmetric"),
@@ -139,6 +154,58 @@ def test_what_we_do_not_support_goes_to_stock_with_one_line(load_weights, checkp
     assert load_weights(checkpoint, arguments) == "stock"
     (line,) = caplog.text.splitlines()
     assert reason in line
+    assert line.endswith("may run out of memory.")
+
+
+def test_the_other_ways_of_loading_say_once_that_they_are_stock(checkpoint, caplog):
+    module = taken_over(TNX)
+    (image_model := module.NeuronLlama4ForCausalLM(None)).load_weights(checkpoint)
+    drafted = module.get_neuron_speculation_model(SimpleNamespace(model=checkpoint), **tnx_call())
+    assert (image_model.model, drafted.model) == ("stock", "stock")
+    first, second = caplog.text.splitlines()
+    assert f"{checkpoint}. NeuronLlama4ForCausalLM is not supported." in first
+    assert f"{checkpoint}. Speculative decoding is not supported." in second
+
+
+def test_no_preset_goes_under_vllm_s_keywords(load_weights, checkpoint):
+    arguments = nxdi_call()
+    del arguments["neuron_config"]["sequence_parallel_enabled"]
+    assert "sequence_parallel_enabled" not in load_weights(checkpoint, arguments).settings.neuron_config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (nxdi_call(fuse_qkv=True), "has no option fuse_qkv"),
+        (nxdi_call(fused_qkv="yes"), "true or false"),
+        (tnx_call(on_device_generation={"top_k": 1}), "bare dict"),
+    ],
+)
+def test_a_mistake_in_the_overrides_stops_the_start(load_weights, checkpoint, arguments, message):
+    with pytest.raises(InputError, match=message):
+        load_weights(checkpoint, arguments)
+
+
+def test_an_override_that_only_we_do_not_know_is_no_mistake(load_weights, checkpoint, tmp_path, monkeypatch):
+    models = write_packages(tmp_path / "library", {"neuronx_distributed_inference.models": ""})
+    (models / "neuronx_distributed_inference/models/config.py").write_text('kwargs.pop("new_kernel", False)')
+    monkeypatch.syspath_prepend(models)
+    assert load_weights(checkpoint, nxdi_call(new_kernel=True)) == "stock"
+
+
+@pytest.mark.parametrize(
+    ("release", "error", "goes_to_stock"),
+    [("0.1.1", ToolchainError, True), ("0.1.1", ResourceError, False), ("0.8.0", ToolchainError, False)],
+)
+def test_failing_on_an_unknown_library_spares_the_server(
+    load_weights, checkpoint, monkeypatch, release, error, goes_to_stock
+):
+    def fail(*_, **__):
+        raise error("It failed.")
+
+    monkeypatch.setattr(takeover, "prepare", fail)
+    with nullcontext() if goes_to_stock else pytest.raises(error):
+        assert load_weights(checkpoint, nxdi_call(), neuronx_distributed_inference=release) == "stock"
 
 
 def test_an_unknown_family_goes_to_stock(load_weights, checkpoint):
@@ -167,7 +234,7 @@ def test_our_options_go_on_top(load_weights, checkpoint, monkeypatch):
     extras = {"compile_memory": "2GiB", "compiler_flags": "-O1", "neuron_config": {"on_device_embedding": True}}
     monkeypatch.setenv("NEURON_LOADER_OPTIONS", json.dumps(extras))
     loaded = load_weights(checkpoint, tnx_call())
-    assert (loaded.terms, loaded.settings.compiler_flags) == ({"compile_memory": "2GiB"}, "-O1")
+    assert (loaded.terms, loaded.settings.compiler_flags) == ({"compile_memory": 2 << 30}, "-O1")
     assert loaded.settings.neuron_config["on_device_embedding"]
     assert loaded.settings.neuron_config["fuse_qkv"]
 
@@ -186,6 +253,16 @@ def test_bad_options_are_refused(load_weights, checkpoint, monkeypatch, extras, 
     monkeypatch.setenv("NEURON_LOADER_OPTIONS", extras)
     with pytest.raises(InputError, match=message):
         load_weights(checkpoint, tnx_call())
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [{"for_vllm": "0.3"}, {"instance": "inf9"}, {"max_memory": "lots"}, {"cached_only": True}, {"target": "inf2"}],
+)
+def test_our_options_are_never_dropped_on_the_way_to_stock(load_weights, checkpoint, monkeypatch, extras):
+    monkeypatch.setenv("NEURON_LOADER_OPTIONS", json.dumps(extras))
+    with pytest.raises(InputError):
+        load_weights(checkpoint, tnx_call() | {"unroll": 2})
 
 
 @pytest.mark.parametrize("offline", [False, True])

@@ -1,0 +1,94 @@
+"""What vLLM asks of NxD Inference."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from neuron_loader.backends.dialect import Dialect, as_json, keywords_of
+from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY
+from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.host.packages import source_of
+from neuron_loader.host.vllm_eras import Trait
+from neuron_loader.settings import Settings
+
+_QUANTIZATION = {"quantization_type": "per_channel_symmetric", "quantization_dtype": "int8"}
+# vLLM reads these among the overrides, for features that we leave to it.
+_FOR_VLLM_ITSELF = """
+    draft_overrides lora_ckpt_json lora_modules lora_serving_config target_modules text_neuron_config
+    vision_neuron_config
+""".split()  # noqa: SIM905
+_CONFIG_MODULE = "neuronx_distributed_inference.models.config"
+
+
+class NxdiDialect(Dialect):
+    known_releases = ((0, 8), (0, 9))
+    artifacts_variable = "NEURON_COMPILED_ARTIFACTS"
+    scheduled_by = ("is_block_kv_layout", "is_prefix_caching", "pa_block_size", "pa_num_blocks")
+
+    def preset(self, traits: Trait, settings: Settings, environ: Mapping[str, str]) -> dict[str, Any]:
+        sampling = {"dynamic": True, "deterministic": False} | ({"global_topk": 64} if Trait.TOP_64 in traits else {})
+        config = {
+            "batch_size": settings.max_num_seqs,
+            "ctx_batch_size": 1,
+            "seq_len": settings.max_model_len,
+            "max_context_length": settings.max_model_len,
+            "enable_bucketing": True,
+            "padding_side": "right",
+            "on_device_sampling_config": sampling,
+            "is_continuous_batching": Trait.ALWAYS_BATCHES in traits or settings.max_num_seqs > 1,
+        }
+        if Trait.SPLITS_SEQUENCES in traits:
+            config["sequence_parallel_enabled"] = True
+        if Trait.COUNTS_BLOCKS in traits:  # with prefix caching off, each sequence has one block of its full length
+            config["is_block_kv_layout"] = False
+            config |= {"pa_block_size": settings.max_model_len, "pa_num_blocks": settings.max_num_seqs}
+        if Trait.CACHES_PREFIXES in traits:
+            config["is_prefix_caching"] = False
+        return config
+
+    def translate(self, traits: Trait, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """`arguments` hold the dict that vLLM would pass to NeuronConfig, with the user's overrides already in it."""
+        self.refuse_misspelt(arguments.get("override_neuron_config") or ())
+        config = dict(arguments["neuron_config"])
+        if config.pop("lora_config", None) or config.pop("lora_serving_config", None):
+            raise UnsupportedError("Serving LoRA adapters beside their base model is not supported.")
+        if arguments.get("speculative_config") is not None:
+            raise UnsupportedError("Speculative decoding is not supported.")
+
+        sampling = config.get("on_device_sampling_config")
+        if sampling is not None and not isinstance(sampling, Mapping):
+            config["on_device_sampling_config"] = keywords_of(sampling, always=("dynamic", "deterministic"))
+        if "is_block_kv_layout" in config:  # None, where vLLM's switch for prefix caching was not thrown either way
+            config["is_block_kv_layout"] = config["is_block_kv_layout"] or False
+        return {
+            "tp": config.pop("tp_degree"),
+            "dtype": str(config.pop("torch_dtype")).removeprefix("torch."),
+            "quantize": _pop_quantization(config),
+            "neuron_config": {key: as_json(key, value) for key, value in config.items()},
+            "max_num_seqs": config["batch_size"],
+            "max_model_len": config["seq_len"],
+        }
+
+    def refuse_misspelt(self, overrides: Iterable[str]) -> None:
+        """A keyword that only we do not know may be sound. One that the installed library never names is a mistake."""
+        named = {*KEYWORDS, *_FOR_VLLM_ITSELF, *re.findall(r"\w+", source_of(_CONFIG_MODULE))}
+        if name := next((keyword for keyword in overrides if keyword not in named), None):
+            raise InputError(f"override_neuron_config: {LIBRARY} has no option {name}.", "Correct it, or leave it out.")
+
+    def hand_over(self, holder: Any, model: Any) -> None:
+        super().hand_over(holder, model)
+        if hasattr(holder, "config"):  # vllm-neuron keeps none
+            holder.config.neuron_config = model.config.neuron_config
+
+
+def _pop_quantization(config: dict[str, Any]) -> str | None:
+    config.pop("quantized_checkpoints_path", None)  # where the stock path would keep its own quantised copy
+    asked = {
+        "quantization_type": config.pop("quantization_type", "per_tensor_symmetric"),
+        "quantization_dtype": config.pop("quantization_dtype", "int8"),
+    }
+    if not config.pop("quantized", False):
+        return None
+    if asked != _QUANTIZATION:
+        raise UnsupportedError(f"Quantising with {asked} is not supported, only with {_QUANTIZATION}.")
+    return "s8"

@@ -1,0 +1,123 @@
+"""The releases of the Neuron SDK, which one a host is on, and install advice that stays within one."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from neuron_loader.host.instances import Instance, find_instance
+from neuron_loader.host.packages import NEURON_PIP, installed_version, release
+from neuron_loader.host.vllm_eras import installed_vllm, numbered
+
+# Those that tell most about the release come first.
+PACKAGES = (
+    "neuronx-distributed-inference",
+    "neuronx-distributed",
+    "neuronx-cc",
+    "torch-neuronx",
+    "transformers-neuronx",
+    "vllm-neuron",
+    "libneuronxla",
+)
+
+
+@dataclass(frozen=True)
+class Sdk:
+    release: str
+    families: tuple[str, ...]
+    """The instance families on which AWS supports its libraries for language models."""
+    versions: Mapping[str, tuple[str, ...]]
+    """For each package, the leading numbers of its builds. torch-neuronx has one for each torch, the newest last."""
+    vllm: tuple[str, ...]
+    """What AWS's guides install with it, as `--for-vllm` has them."""
+
+    def has(self, dist: str, version: str) -> bool:
+        return any(release(version)[: len(release(build))] == release(build) for build in self.versions.get(dist, ()))
+
+    def requirement(self, dist: str) -> str:
+        """Of several builds, the one for the installed torch."""
+        builds, torch = self.versions[dist], release(installed_version("torch") or "")[:2]
+        return f"{dist}=={next((build for build in builds if release(build)[:2] == torch), builds[-1])}.*"
+
+
+_FIRST, _ALL, _TRN2 = ("inf2", "trn1"), ("inf2", "trn1", "trn2"), ("trn2",)
+
+# From the SDK's own manifest of releases and its guides to vLLM. The versions are in the order of PACKAGES.
+_TABLE = (
+    ("2.18", _FIRST, "-    0.7  2.13 2.1.2.2.1                        0.10 -        2.0.965", ""),
+    ("2.19", _FIRST, "-    0.8  2.14 2.1.2.2.2                        0.11 -        2.0.2335", "0.5.0"),
+    ("2.20", _FIRST, "-    0.9  2.15 2.1.2.2.3                        0.12 -        2.0", "0.5.0"),
+    ("2.21", _ALL, "  0.1  0.10 2.16 2.1.2.2.4,2.5.1.2.4              0.13 -        2.1", "2.21"),
+    ("2.22", _ALL, "  0.2  0.11 2.17 2.5.1.2.6                        0.13 -        2.2.1630", "2.22"),
+    ("2.23", _ALL, "  0.3  0.12 2.18 2.5.1.2.7,2.6.0.2.7              0.13 -        2.2.3493", "2.22"),
+    ("2.24", _ALL, "  0.4  0.13 2.19 2.5.1.2.8,2.6.0.2.8,2.7.0.2.8    0.13 -        2.2.4410", "2.23 2.24"),
+    ("2.25", _ALL, "  0.5  0.14 2.20 2.6.0.2.9,2.7.0.2.9              0.13 -        2.2.8201", "2.25"),
+    ("2.26", _ALL, "  0.6  0.15 2.21 2.6.0.2.10,2.7.0.2.10,2.8.0.2.10 0.13 0.2.0    2.2.12677", "2.26 0.11"),
+    ("2.27", _ALL, "  0.7  0.16 2.22 2.7.0.2.11,2.8.0.2.11,2.9.0.2.11 -    0.2      2.2.14584", "0.11"),
+    ("2.28", _ALL, "  0.8  0.17 2.23 2.7.0.2.12,2.8.0.2.12,2.9.0.2.12 -    0.4      2.2.15515", "0.13"),
+    ("2.29", _TRN2, " 0.9  0.18 2.24 2.9.0.2.13                       -    0.5      2.2.16408", "0.16"),
+    ("2.30", _TRN2, " 0.10 0.19 2.25 2.9.0.2.14                       -    0.5      3.0.2891", "0.16"),
+    ("2.31", _TRN2, " 0.10 0.19 2.26 2.9.0.2.15                       -    0.21,0.5 3.0.3854", "0.16 0.21"),
+    ("2.32", _TRN2, " -    -    2.27 -                                -    0.24     3.0.5356", "0.24"),
+)
+
+
+def _parsed(name: str, families: tuple[str, ...], versions: str, vllm: str) -> Sdk:
+    cells = zip(PACKAGES, versions.split(), strict=True)
+    builds = {dist: tuple(cell.split(",")) for dist, cell in cells if cell != "-"}
+    return Sdk(name, families, builds, tuple(vllm.split()))
+
+
+SDKS = tuple(_parsed(*row) for row in _TABLE)
+_RECOMMENDED = (2, 28)
+"""The last for Inf2, and one whose libraries we have run."""
+
+
+def host_sdk() -> Sdk | None:
+    """The release that the installed Neuron packages are from, or None if they do not say."""
+    return _likeliest(SDKS) if any(_having(SDKS, dist) for dist in PACKAGES) else None
+
+
+def sdk_for(dists: Sequence[str], instance: Instance | None) -> Sdk:
+    """The release to install these from: the host's own, unless it lacks one or has left the instance behind."""
+    sdks: Sequence[Sdk] = [sdk for sdk in SDKS if instance is None or instance.family in sdk.families]
+    for dist in sorted(dists, key=PACKAGES.index):
+        sdks = [sdk for sdk in sdks if dist in sdk.versions] or sdks
+    return _likeliest(sdks)
+
+
+def requirements(*dists: str, instance: Instance | None = None) -> list[str]:
+    """How to ask pip for these, and for any installed Neuron package that must move to go with them.
+
+    Unpinned, pip would take PyPI's empty placeholders, or an NxD Inference that no longer runs on Inf2.
+    """
+    sdk = sdk_for(dists, instance or find_instance())
+    strays = [dist for dist in PACKAGES if (version := installed_version(dist)) and not sdk.has(dist, version)]
+    return [sdk.requirement(dist) for dist in dict.fromkeys([*dists, *strays]) if dist in sdk.versions]
+
+
+def install_command(*dists: str) -> str:
+    return f"{NEURON_PIP} {shlex.join(requirements(*dists))}"
+
+
+def _likeliest(sdks: Sequence[Sdk]) -> Sdk:
+    """Each clue narrows the choice, unless it would leave none."""
+    for fitting in _clues():
+        sdks = [sdk for sdk in sdks if sdk in fitting] or sdks
+    return min(sdks, key=lambda sdk: abs(release(sdk.release)[1] - _RECOMMENDED[1]))
+
+
+def _clues() -> Iterator[list[Sdk]]:
+    for dist in PACKAGES:
+        yield _having(SDKS, dist)
+    if vllm := installed_vllm():
+        yield [sdk for sdk in SDKS if any(loader.library in sdk.versions for loader in vllm.era.loaders)]
+        if vllm.era.fork_of or not vllm.era.is_in_tree:
+            yield [sdk for sdk in SDKS if any(numbered(number).era == vllm.era for number in sdk.vllm)]
+            yield [sdk for sdk in SDKS if release(vllm.number)[:2] in map(release, sdk.vllm)]
+    if torch := release(installed_version("torch") or "")[:2]:
+        yield [sdk for sdk in SDKS if torch in (release(build)[:2] for build in sdk.versions.get("torch-neuronx", ()))]
+
+
+def _having(sdks: Sequence[Sdk], dist: str) -> list[Sdk]:
+    version = installed_version(dist)
+    return [sdk for sdk in sdks if version and sdk.has(dist, version)]
