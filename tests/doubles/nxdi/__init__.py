@@ -3,7 +3,8 @@
 `site` is a small double of the library that runs anywhere. It sits on the compiler and device packages of
 `tests.doubles.tnx`, whose variables make the compiler misbehave, and it computes with the reference model.
 
-`real` drives the real library, where that is importable, with the placeholders in `hardware` for the device packages.
+`real` drives the real library, where that is importable, with the placeholders in `hardware` under its sharder and
+`tests.doubles.nxd` under its graphs. What the library makes of a model is only ever tested that way.
 """
 
 import os

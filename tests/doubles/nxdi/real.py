@@ -1,6 +1,7 @@
-"""Drives the real NxD Inference without a device: its sharder, its CPU mode, and its compile and load.
+"""Drives the real NxD Inference without a device: its sharder, and its graphs on `tests.doubles.nxd`.
 
-The placeholders that it needs spoil a process for anything else, so tests reach these functions through `start`.
+What stands in for the device packages spoils a process for anything else. So tests reach the sharder through `start`,
+and the graphs through that double's `worker`.
 """
 
 import importlib
@@ -10,7 +11,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import neuron_loader
+from neuron_loader.store.entries import Usage
 from tests.doubles.nxdi.hardware import replace_device_packages
 
 PACKAGE = "neuronx_distributed_inference"
@@ -73,79 +77,38 @@ def try_shard(**job):
         return repr(error)
 
 
-def generate(folder, tp, prompt_ids, count, rank_file):
-    """Greedy tokens from NxDI's CPU mode, as the rank that the environment names, with weights from `rank_file`."""
+def compile_here(folder, **options):
+    """`compile`, with its jobs in this process, which spares two children their imports."""
+
+    def call_here(function, arguments, job):
+        with mock.patch.dict(os.environ, job.environment):
+            return function(*arguments), Usage()
+
+    with mock.patch("neuron_loader.backends.nxdi.compile.call_watched", call_here):
+        return neuron_loader.compile(folder, **options)
+
+
+def run_graphs(folder, token_ids, prompt_length, **options):
+    """Load a prepared folder, feed it a prompt and then the other tokens one by one, and return each step's answer."""
     import torch
-    from neuronx_distributed_inference.models import application_base
-    from safetensors.torch import load_file
 
-    os.environ["NXD_CPU_MODE"] = "1"
-    model = application(folder, tp_degree=tp, torch_dtype="float32", on_cpu=True, seq_len=len(prompt_ids) + count)
-    weights = load_file(rank_file)
-    # CPU mode would shard the source checkpoint itself. Hand it our file as if it had.
-    model.checkpoint_loader_fn = lambda: weights
-    application_base.get_sharded_checkpoint = lambda *arguments: None
-    if not hasattr(model, "_get_captured_tensors_offset"):  # 0.8 calls it without defining it.
-        model._get_captured_tensors_offset = lambda: 0
-    model.to_cpu()
-    wanted = {name for name in model.models[0].model.state_dict() if not name.startswith("kv_mgr.")}
-    assert wanted == set(weights), wanted ^ set(weights)
-
-    ids, fed = list(prompt_ids), 0
-    while len(ids) < len(prompt_ids) + count:
-        with torch.no_grad():
-            output = model(
-                torch.tensor([ids[fed:]]),
-                attention_mask=torch.ones(1, fed or len(ids), dtype=torch.long),
-                position_ids=torch.arange(fed, len(ids))[None],
-                seq_ids=torch.tensor([0]),
-            )
-        fed = len(ids)
-        ids.append(int(output.logits[0, -1].argmax()))
-    return ids[len(prompt_ids) :]
-
-
-def describe(*arguments):
-    """Takes the place of the function of this name in `graphs.nxdi.child`."""
-    from neuron_loader.backends.nxdi import child
-
-    replace_device_packages()
-    return child.describe(*arguments)
-
-
-def compile_model(*arguments):
-    """Likewise, with a tracer that gives a module with no graphs, which only keeps the weights that it is given."""
-    from neuron_loader.backends.nxdi import child
-
-    replace_device_packages()
-    import torch
-    from neuronx_distributed.trace.model_builder import ModelBuilder
-
-    class Device(torch.nn.Module):
-        weights: list[dict[str, torch.Tensor]]
-
-        def __init__(self):
-            super().__init__()
-            self.weights = []
-
-        @torch.jit.export
-        def initialize(self, weights: list[dict[str, torch.Tensor]], start_rank: torch.Tensor):
-            self.weights = weights
-
-    traced = torch.nn.Module()
-    traced.nxd_model = Device()
-    ModelBuilder.trace = lambda self, **_: torch.jit.script(traced)
-    return child.compile_model(*arguments)
-
-
-def load(path, graphs):
-    """The class that `load_model` returns, and the number of tensors that each rank of the device was given."""
-    from neuron_loader.backends.nxdi.load import load_model
-    from neuron_loader.store.manifest import open_folder
-
-    folder = open_folder(path)
-    model = load_model(folder, folder.manifest.settings, Path(graphs))
-    return type(model).__name__, [len(rank) for rank in model.traced_model.nxd_model.weights]
+    model = neuron_loader.load(folder, **options)
+    sequence = torch.tensor([model.neuron_config.max_batch_size - 1])
+    greedy = torch.tensor([[1.0, 1.0, 1.0]])
+    answers = {"class": type(model).__name__, "logits": [], "tokens": []}
+    for end in range(prompt_length, len(token_ids) + 1):
+        start = 0 if end == prompt_length else end - 1
+        output = model(
+            torch.tensor([token_ids[start:end]]),
+            attention_mask=torch.ones(1, start or end, dtype=torch.long),
+            position_ids=torch.arange(start, end)[None],
+            seq_ids=sequence,
+            sampling_params=greedy,
+        )
+        if output.logits is not None:
+            answers["logits"].append(output.logits[0, -1].tolist())
+        answers["tokens"].append(int(output.tokens[0] if model.on_device_sampling else output.logits[0, -1].argmax()))
+    return answers
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import functools
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 " + os.environ.get("XLA_FLAGS", "")
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from torch_neuronx.pyhlo.messages import HloModuleProto, PrimitiveType
 
 jax.config.update("jax_enable_x64", True)
 
-DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "S32": "int32", "U32": "uint32"}
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "S32": "int32", "U32": "uint32", "S64": "int64"}
 
 
 def rms_norm(axis, hidden, weight, epsilon):
@@ -45,6 +45,8 @@ CUSTOM_CALLS = {
     "AwsNeuronGelu": lambda _, tensor: jax.nn.gelu(tensor, approximate=False),
     "AwsNeuronGeluApprxTanh": lambda _, tensor: jax.nn.gelu(tensor),
     "AwsNeuronCustomNativeKernel": native_kernel,
+    "AwsNeuronModuleMarkerStartForward": lambda _, *tensors: tensors,
+    "AwsNeuronModuleMarkerEndForward": lambda _, *tensors: tensors,
 }
 
 

@@ -1,4 +1,4 @@
-"""The fields of XLA's graph messages that transformers-neuronx uses, declared by number."""
+"""The fields of XLA's graph messages that the Neuron libraries use, declared by number."""
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
@@ -41,8 +41,11 @@ MESSAGES = {
         root_id=6""",
     "Alias": "output_shape_index=1* parameter_number=2 parameter_shape_index=3* kind=4",
     "Aliases": "entries=1:Alias*",
+    "Attributes": "map=1:Attributes.MapEntry*",
+    "Attributes.MapEntry": "key=1:string value=2:string",
     "Module": """name=1:string entry_computation_name=2:string computations=3:Computation*
-        host_program_shape=4:ProgramShape entry_computation_id=6 input_output_alias=8:Aliases""",
+        host_program_shape=4:ProgramShape entry_computation_id=6 input_output_alias=8:Aliases
+        frontend_attributes=19:Attributes""",
 }
 
 
@@ -52,7 +55,10 @@ def declare():
     for name, number in (pair.split("=") for pair in PRIMITIVE_TYPES.split()):
         primitive_type.value.add(name=name, number=int(number))
     for message_name, fields in MESSAGES.items():
-        message = file.message_type.add(name=message_name)
+        if message_name.endswith(".MapEntry"):  # it belongs inside the message before it
+            message = file.message_type[-1].nested_type.add(name="MapEntry", options={"map_entry": True})
+        else:
+            message = file.message_type.add(name=message_name)
         for text in fields.split():
             name, _, rest = text.rstrip("*").partition("=")
             number, _, kind = rest.partition(":")
@@ -70,6 +76,8 @@ def declare():
 POOL = declare()
 PrimitiveType = EnumTypeWrapper(POOL.FindEnumTypeByName("xla.PrimitiveType"))
 ShapeProto = message_factory.GetMessageClass(POOL.FindMessageTypeByName("xla.Shape"))
+HloComputationProto = message_factory.GetMessageClass(POOL.FindMessageTypeByName("xla.Computation"))
+HloInstructionProto = message_factory.GetMessageClass(POOL.FindMessageTypeByName("xla.Instruction"))
 HloModuleProto = message_factory.GetMessageClass(POOL.FindMessageTypeByName("xla.Module"))
 
 # The stock compile pickles graphs, and pickle finds a class by its module and name.

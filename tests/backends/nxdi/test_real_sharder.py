@@ -1,21 +1,17 @@
-"""Against the real NxD Inference, on the CPU. These skip unless it is importable."""
+"""Against the real NxD Inference's sharder."""
 
 import random
-import shutil
-import socket
 
 import pytest
 
-from neuron_loader import UnsupportedError, compile, prepare
-from neuron_loader.backends.nxdi import child
+from neuron_loader import UnsupportedError, prepare
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.settings import TORCH_DTYPES
-from tests.doubles import tnx
 from tests.doubles.nxdi import real
-from tests.reference.models import SMOLLM, downloaded, from_pretrained, greedy, random_checkpoint
+from tests.reference.models import random_checkpoint
 
-pytestmark = pytest.mark.skipif(real.ABSENT is not None, reason=str(real.ABSENT))
+pytestmark = [pytest.mark.real_library, pytest.mark.skipif(real.ABSENT is not None, reason=str(real.ABSENT))]
 
 SEEDS = 60
 RANK_FILE = "weights/tp{}_sharded_checkpoint.safetensors"
@@ -85,70 +81,3 @@ def test_rank_files_equal_the_sharders(tmp_path):
                 faults.append(f"{label}: rank {rank} differs in {differing[:4]}")
                 break
     assert not faults, "\n".join(faults)
-
-
-def cpu_mode_tokens(folder, files, prompt_ids, count):
-    """What each of NxDI's ranks generates when rank r reads the file of rank `files[r]`."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(files))}
-    world |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    job = {"folder": folder, "tp": len(files), "prompt_ids": prompt_ids, "count": count}
-    waits = [
-        real.start(
-            real.generate,
-            [{**job, "rank_file": folder / RANK_FILE.format(file)}],
-            folder.parent / f"rank{rank}.json",
-            RANK=str(rank),
-            **world,
-        )
-        for rank, file in enumerate(files)
-    ]
-    return [results()[0] for results in waits]
-
-
-@pytest.mark.parametrize("tp", [2, 3])
-def test_cpu_mode_generates_from_our_files(tmp_path, tp):
-    source = downloaded(SMOLLM)
-    prompt_ids = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)("Once upon a time").input_ids
-    expected = greedy(from_pretrained(source), prompt_ids, 24)
-    folder = prepare(source, out=tmp_path / "out", tp=tp, dtype="f32", **OURS).path
-    assert cpu_mode_tokens(folder, range(tp), prompt_ids, 24) == [expected] * tp
-    if tp == 2:  # So it is our files that it reads.
-        assert cpu_mode_tokens(folder, [1, 0], prompt_ids, 4)[0] != expected[:4]
-    shutil.rmtree(folder)
-
-
-@pytest.mark.parametrize(
-    ("family", "fields", "options"),
-    [
-        ("llama", {"tie_word_embeddings": True}, {"tp": 3, "quantize": "s8", "prompt_buckets": [32, 64]}),
-        (
-            "llama",
-            {"attention_bias": True},
-            {"tp": 4, "ranks": "2-3", "neuron_config": {"fused_qkv": True, "vocab_parallel": True}},
-        ),
-        ("llama", {}, {"for_vllm": "0.11.0"}),
-        ("mistral", {}, {"neuron_config": {"vocab_parallel": True}}),
-        ("qwen2", {}, {}),
-        ("qwen3", {}, {}),
-        ("mixtral", {}, {}),
-        ("qwen3_moe", {}, {}),
-    ],
-)
-def test_compile_and_load_without_a_tracer(tmp_path, monkeypatch, family, fields, options):
-    monkeypatch.syspath_prepend(tnx.SITE)
-    monkeypatch.setenv("PATH", tnx.environment()["PATH"])
-    monkeypatch.setattr(child, "describe", real.describe)
-    monkeypatch.setattr(child, "compile_model", real.compile_model)
-    random_checkpoint(tmp_path / "source", family, **fields)
-    options = {**OURS, "max_model_len": 64, **options}
-    options["neuron_config"] = {**options.get("neuron_config", {}), "skip_warmup": True}
-    prepared = prepare(tmp_path / "source", out=tmp_path / "out", **options)
-    shutil.rmtree(tmp_path / "source")
-
-    job = {"path": prepared.path, "graphs": compile(prepared.path).path}
-    ((name, counts),) = real.start(real.load, [job], tmp_path / "jobs.json")()
-    assert name.startswith("Neuron") and name.endswith("ForCausalLM")
-    assert counts == [len(tensors_in(file)) for file in sorted((prepared.path / "weights").iterdir())]

@@ -1,0 +1,3 @@
+from contextlib import nullcontext
+
+disable_nrt_load = nullcontext

@@ -1,0 +1,5 @@
+from contextlib import nullcontext
+
+
+def hlo_debug(**_):
+    return nullcontext()

@@ -1,0 +1,29 @@
+"""What the runtime is told about a graph's inputs and outputs."""
+
+import enum
+import pickle
+from dataclasses import dataclass, field
+
+
+@dataclass
+class MetaTensor:
+    class Type(enum.Enum):
+        USER_INPUT, INPUT_STATE, INPUT_WEIGHT = range(3)
+
+    shape: list
+    data_type: object
+    type: Type = Type.USER_INPUT
+    checkpoint_key: bytes = b""
+
+
+@dataclass
+class MetaNeff:
+    input_tensors: list = field(default_factory=list)
+    output_tensors: list = field(default_factory=list)
+    output_aliases_to: dict = field(default_factory=dict)
+
+    def SerializeToString(self):
+        return pickle.dumps(vars(self))
+
+    def ParseFromString(self, data):
+        vars(self).update(pickle.loads(data))

@@ -1,0 +1,1 @@
+"""The tracer, a thin layer over torch-xla."""
