@@ -8,7 +8,8 @@ import pytest
 
 from neuron_loader import UnsupportedError
 from neuron_loader.backends import BACKENDS, storage_of
-from neuron_loader.families.config import FAMILIES, normalise
+from neuron_loader.families import FAMILIES
+from neuron_loader.families.config import normalise
 from neuron_loader.settings import QUANTIZATIONS, Settings
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +21,7 @@ WIDTHS = dict.fromkeys(["intermediate_size", "ffn_dim", "moe_intermediate_size",
 
 
 def takes_effect(family, layout, option):
-    config = normalise({"model_type": family, **SIZES, **WIDTHS}, "config.json")
+    config = normalise({"model_type": family, **SIZES, **WIDTHS, "norm_topk_prob": True}, "config.json")
     keywords = {} if option in QUANTIZATIONS else {option: True} | ({"fuse_qkv": True} if "qkv_" in option else {})
     settings = Settings(layout, 2, "bf16", option if option in QUANTIZATIONS else None, keywords)
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
@@ -12,6 +13,8 @@ from neuron_loader.backends.tnx.backend import Tnx
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families.config import Architecture
+from neuron_loader.families.features import doubts
+from neuron_loader.plans.coverage import require_sound
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
 from neuron_loader.store.manifest import open_folder
@@ -34,7 +37,9 @@ def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
         layouts = " or ".join(f"--layout {each.name}" for each in able_backends(checkpoint.config))
         remedy = f"Use {layouts}." if layouts else "No layout of ours runs that exactly; choose a model without it."
         raise UnsupportedError(f"{checkpoint.name}: {cause}.", remedy)
-    return backend.plan(checkpoint, settings)
+    plan = backend.plan(checkpoint, settings)
+    require_sound(plan, settings.tp)
+    return replace(plan, warnings=(*doubts(checkpoint.config), *plan.warnings))
 
 
 def storage_of(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from neuron_loader.backends.keywords import ignored_field
+from neuron_loader.backends.support import Support, best_match, respelt
 from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.errors import UnsupportedError
 from neuron_loader.families.config import Architecture
+from neuron_loader.families.features import EXACT_UP_TO
 from neuron_loader.plans.heads import Heads
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
@@ -29,7 +31,7 @@ class Backend(ABC):
     distribution: str
     loaded_by: str
     """The software that can open its folders, to end a sentence."""
-    families: tuple[str, ...]
+    families: Mapping[str, Support]
     revision = 0
     """Raised when a fix changes stored bytes, so that folders with the old bytes are no longer cache hits."""
     prefers_stored_head = False
@@ -39,15 +41,24 @@ class Backend(ABC):
 
     def objection(self, config: Mapping[str, Any]) -> str | None:
         """Why the library cannot run this model, whatever the settings."""
-        model = Architecture.of(config)
-        if model.family not in self.families:
-            return f"the {self.name} layout ({self.library}) takes {', '.join(self.families)}, but not {model.family}"
-        if field := ignored_field(config, self.assumed(model)):
-            return f"config.json has {field}, which {self.library} would ignore or fail on in a {model.family} model"
+        family = Architecture.of(config).family
+        if family not in self.families:
+            return f"the {self.name} layout ({self.library}) takes {', '.join(self.families)}, but not {family}"
+        for feature in best_match(config, self.families).lacking:
+            if not feature.idle_up_to:
+                return f"config.json has {feature}, which {self.library} would get wrong in a {family} model"
         return None
+
+    def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config that the library is given, and that a folder holds. It may be that of another family."""
+        if cause := self.objection(config):
+            raise UnsupportedError(f"The model cannot be served exactly: {cause}.", "Prepare it for another --layout.")
+        return respelt(config, best_match(config, self.families))
 
     def storage(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         """The facts that decide stored bytes, without any that is off or has no effect. Refuses what we cannot do."""
+        config = self.library_config(config)
+        self._require_exact(config, settings.max_model_len)
         facts = {
             "layout": self.name,
             "revision": self.revision,
@@ -57,6 +68,15 @@ class Backend(ABC):
             **self.stored_keywords(config, settings),
         }
         return {name: value for name, value in facts.items() if value}
+
+    def _require_exact(self, config: Mapping[str, Any], length: int) -> None:
+        ignored = {feature.field: feature.idle_up_to for feature in best_match(config, self.families).lacking}
+        limits = ignored | config.get(EXACT_UP_TO, {})
+        if limits and length > limits[field := min(limits, key=limits.__getitem__)]:
+            raise UnsupportedError(
+                f"{self.library} ignores this model's {field}, which changes its output past {limits[field]} tokens.",
+                f"Set --max-model-len {limits[field]} or less.",
+            )
 
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With whatever the library would take from its own defaults and from the environment."""
@@ -69,10 +89,6 @@ class Backend(ABC):
     @abstractmethod
     def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
         """Keywords that the user gave for the `old` shapes, as they carry over to the `new`."""
-
-    @abstractmethod
-    def assumed(self, model: Architecture) -> Mapping[str, tuple[object, ...]]:
-        """The values of config fields that the library's graphs take for granted."""
 
     @abstractmethod
     def stored_keywords(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

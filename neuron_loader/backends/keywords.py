@@ -46,14 +46,3 @@ def check_keywords(given: Mapping[str, Any], rules: Mapping[str, Rule], library:
                 raise InputError(f"{name} is {json.dumps(value)}.", f"Give one of {json.dumps(rule)}.")
         elif rule is not object and type(value) is not rule:
             raise InputError(f"{name} is {json.dumps(value)}.", f"Give {_KINDS[rule]}.")
-
-
-def ignored_field(config: Mapping[str, Any], assumed: Mapping[str, tuple[object, ...]]) -> str | None:
-    """What a config asks for that a library which assumes these values would silently compute another way."""
-    for field, values in assumed.items():
-        value = config.get(field)
-        if field == "rope_scaling" and value:
-            value = value["rope_type"]
-        if value is not None and value not in values:
-            return f"{field} = {json.dumps(value)}, not {' or '.join(map(json.dumps, values))}"
-    return None

@@ -7,51 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.families import FAMILIES
 
-_LLAMA = {
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-    "max_position_embeddings": 2048,
-}
-_MISTRAL = {**_LLAMA, "max_position_embeddings": 131072}
-_QWEN = {**_LLAMA, "max_position_embeddings": 32768}
-_TIED = {"tie_word_embeddings": True}
-
-# What transformers assumes for a field that is absent. A null means the same for these.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _LLAMA,
-    "mistral": _MISTRAL,
-    "mixtral": {**_MISTRAL, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen2": _QWEN,
-    "qwen3": {**_QWEN, "head_dim": 128},
-    "qwen3_moe": {**_QWEN, "num_experts": 128, "num_experts_per_tok": 8},
-    "gpt2": {**_TIED, "activation_function": "gelu_new", "n_positions": 1024, "layer_norm_epsilon": 1e-5},
-    "opt": {**_TIED, "activation_function": "relu", "max_position_embeddings": 2048, "do_layer_norm_before": True},
-    "bloom": {**_TIED, "layer_norm_epsilon": 1e-5},
-}
-# Here a null means "none", and only absence means the default.
-_IF_ABSENT: dict[str, dict[str, Any]] = {
-    "llama": {"bos_token_id": 1, "eos_token_id": 2},
-    "mistral": {"bos_token_id": 1, "eos_token_id": 2, "num_key_value_heads": 8, "sliding_window": 4096},
-    "mixtral": {"bos_token_id": 1, "eos_token_id": 2, "num_key_value_heads": 8},
-    "gpt2": {"bos_token_id": 50256, "eos_token_id": 50256},
-    "opt": {"bos_token_id": 2, "eos_token_id": 2, "pad_token_id": 1},
-    "bloom": {"bos_token_id": 1, "eos_token_id": 2},
-}
 _MEANINGFUL_NULLS = ("sliding_window", "bos_token_id", "eos_token_id", "pad_token_id")
-FAMILIES = tuple(_DEFAULTS)
 
 _SPELLINGS = {
     "hidden": ("hidden_size", "n_embd", "n_embed"),
     "heads": ("num_attention_heads", "n_head"),
     "layers": ("num_hidden_layers", "n_layer"),
 }
-_MLP_FIELD = {"gpt2": "n_inner", "bloom": "n_inner", "opt": "ffn_dim", "qwen3_moe": "moe_intermediate_size"}
-_EXPERTS_FIELD = {"mixtral": "num_local_experts", "qwen3_moe": "num_experts"}
-_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-_KINDS = {float: "a positive number", int: "a whole number", bool: "true or false", str: "text"}
+_COUNTS = ("_size", "_embeddings", "_heads", "_layers", "_experts", "_dim", "_window", "n_positions")
+"""The endings of fields that count something."""
+_LIMITS = {"hidden": 1 << 17, "heads": 1 << 11, "layers": 1 << 10}
+_MOST_EXPERTS = 1 << 11
+_ROPE_NUMBERS = {
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "linear": ("factor",),
+}
+_KINDS = {float: "a positive number", int: "a whole number", bool: "true or false", str: "text", list: "a list"}
 _MEND = "Mend the file, or download it again."
 
 
@@ -60,30 +33,56 @@ def normalise(raw: Mapping[str, Any], name: str) -> dict[str, Any]:
     config = dict(raw)
     if dtype := config.pop("dtype", None):
         config["torch_dtype"] = dtype
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
         return config
-    for field in ("rope_scaling", "rope_parameters"):
-        if not isinstance(config.get(field), dict | None):
-            raise InputError(f"{name}: {field} is {config[field]!r}, not an object.", _MEND)
-    rope = {**(config.pop("rope_scaling", None) or {}), **(config.pop("rope_parameters", None) or {})}
-    for field in ("rope_theta", "partial_rotary_factor"):
-        if (value := rope.pop(field, None)) is not None:
-            if config.get(field) not in (None, value):
+    family = FAMILIES[kind]
+    _respell_rope(config, name)
+    for synonym in family.synonyms.keys() & config.keys():
+        config.setdefault(family.synonyms[synonym], config.pop(synonym))
+    given = {
+        field: int(value) if type(value) is float and value.is_integer() and field.endswith(_COUNTS) else value
+        for field, value in {**family.if_absent, **config}.items()
+        if value is not None or field in _MEANINGFUL_NULLS
+    }
+    if family.rotary and "num_attention_heads" in given:
+        given.setdefault("num_key_value_heads", given["num_attention_heads"])
+    return {**family.defaults, **given}
+
+
+def _respell_rope(config: dict[str, Any], name: str) -> None:
+    """Join rope_scaling and rope_parameters. Guides have people add the first to a config that has the second."""
+    scaling, parameters = (_pop_rope(config, field, name) for field in ("rope_scaling", "rope_parameters"))
+    if parameters.get("rope_type") == "default":
+        del parameters["rope_type"]
+    rope = {**scaling, **parameters}
+    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    for field, value in rope.items():
+        for other in (scaling.get(field), config.get(field) if field in shared else None):
+            if value is not None and other not in (None, value):
                 raise InputError(
-                    f"{name} gives {field} as both {config[field]!r} and, under rope_parameters, {value!r}.",
+                    f"{name} gives {field} as both {other!r} and, under "
+                    f"{'rope_parameters' if field in parameters else 'rope_scaling'}, {value!r}.",
                     "Remove the wrong one.",
                 )
-            config[field] = value
-    if (rope_type := rope.get("rope_type") or rope.get("type") or "default") != "default":
-        config["rope_scaling"] = {**rope, "rope_type": rope_type}
-    if family == "qwen3_moe" and "num_local_experts" in config:
-        config.setdefault("num_experts", config.pop("num_local_experts"))
-    config = {**_IF_ABSENT.get(family, {}), **config}
-    given = {field: value for field, value in config.items() if value is not None or field in _MEANINGFUL_NULLS}
-    if "rope_theta" in _DEFAULTS[family] and "num_attention_heads" in given:
-        given.setdefault("num_key_value_heads", given["num_attention_heads"])
-    return {**_DEFAULTS[family], **given}
+    config |= {field: value for field in shared[:2] if (value := rope.pop(field, None)) is not None}
+    if rope.get("rope_type", "default") != "default":
+        config["rope_scaling"] = rope
+
+
+def _pop_rope(config: dict[str, Any], field: str, name: str) -> dict[str, Any]:
+    rope = config.pop(field, None)
+    if not isinstance(rope, dict | None):
+        raise InputError(f"{name}: {field} is {rope!r}, not an object.", _MEND)
+    rope = dict(rope or {})
+    if nested := next((key for key, value in rope.items() if isinstance(value, dict)), None):
+        raise UnsupportedError(
+            f"{name}: {field} is given by layer type ({nested}), which a {config['model_type']} model cannot take.",
+            f"If all layers use the same, move those values up into {field} itself.",
+        )
+    if kind := rope.pop("rope_type", None) or rope.get("type"):
+        rope["rope_type"] = kind
+    return rope
 
 
 @dataclass(frozen=True)
@@ -111,36 +110,38 @@ class Architecture:
     @classmethod
     def of(cls, config: Mapping[str, Any], name: str = "config.json") -> "Architecture":
         """From a normalised config, such as a prepared folder's."""
-        family = _supported_family(config, name)
-        _require_types(config, _DEFAULTS[family], name)
+        kind = _supported_family(config, name)
+        family = FAMILIES[kind]
+        _require_types(config, family.defaults, name)
 
-        def count(*spellings: str, default: int | None = None) -> int:
+        def count(*spellings: str, default: int | None = None, most: int = (1 << 31) - 1) -> int:
             field = next((field for field in spellings if config.get(field) is not None), spellings[0])
             value = default if config.get(field) is None else config[field]
-            if type(value) is not int or not 0 < value < 1 << 31:
+            if type(value) is not int or value < 1:
                 found = "missing" if value is None else f"{value!r}, not a positive whole number"
                 raise InputError(f"{name}: {field} is {found}.", _MEND)
+            if value > most:
+                raise InputError(f"{name}: {field} is {value}, and no model has more than {most}.", _MEND)
             return value
 
-        hidden, heads, layers = (count(*spellings) for spellings in _SPELLINGS.values())
+        hidden, heads, layers = (count(*spellings, most=_LIMITS[what]) for what, spellings in _SPELLINGS.items())
         kv_heads = count("num_key_value_heads", default=heads)
         if heads % kv_heads:
             raise InputError(f"{name}: num_key_value_heads ({kv_heads}) does not divide the {heads} heads.", _MEND)
         if hidden % heads and config.get("head_dim") is None:
             raise InputError(f"{name}: the {heads} attention heads do not divide hidden_size ({hidden}).", _MEND)
-        mlp_field = _MLP_FIELD.get(family, "intermediate_size")
         return cls(
-            family=family,
+            family=kind,
             hidden=hidden,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=count("head_dim", default=hidden // heads),
             layers=layers,
-            mlp=count(mlp_field, default=4 * hidden if mlp_field == "n_inner" else None),
-            vocab=count("vocab_size"),
-            experts=count(_EXPERTS_FIELD[family]) if family in _EXPERTS_FIELD else 0,
-            max_positions=None if family == "bloom" else count("max_position_embeddings", "n_positions"),
-            tied=config.get("tie_word_embeddings", _DEFAULTS[family]["tie_word_embeddings"]),
+            mlp=count(family.mlp_field, default=4 * hidden if family.mlp_field == "n_inner" else None),
+            vocab=count("vocab_size", most=1 << 24),
+            experts=count(family.experts_field, most=_MOST_EXPERTS) if family.experts_field else 0,
+            max_positions=None if family.alibi else count("max_position_embeddings", "n_positions"),
+            tied=config.get("tie_word_embeddings", family.defaults["tie_word_embeddings"]),
         )
 
 
@@ -168,11 +169,14 @@ def _supported_family(config: Mapping[str, Any], name: str) -> str:
 def _require_types(config: Mapping[str, Any], defaults: Mapping[str, Any], name: str) -> None:
     """A quoted "false" or "1e-5" would be read as something else further on."""
     expected = [(field, config.get(field, default), type(default)) for field, default in defaults.items()]
-    if (rope := config.get("rope_scaling") or {}).get("rope_type") == "llama3":
-        expected += [(f"rope_scaling.{field}", rope.get(field), float) for field in _LLAMA3_ROPE]
-    for field in ("sliding_window", "bos_token_id", "eos_token_id"):
+    rope = config.get("rope_scaling") or {}
+    numbers = _ROPE_NUMBERS.get(str(rope.get("rope_type")), ())
+    expected += [(f"rope_scaling.{field}", rope.get(field), float) for field in numbers]
+    optional = {"sliding_window": int, "layer_types": list}
+    expected += [(field, config[field], kind) for field, kind in optional.items() if config.get(field) is not None]
+    for field, kind in (("bos_token_id", int), ("eos_token_id", int), ("layer_types", str)):
         values = config[field] if isinstance(config.get(field), list) else [config.get(field)]
-        expected += [(field, value, int) for value in values if value is not None]
+        expected += [(field, value, kind) for value in values if value is not None]
     for field, value, kind in expected:
         if not (type(value) in (int, float) and 0 < value < math.inf if kind is float else type(value) is kind):
             found = "missing" if value is None else json.dumps(value)

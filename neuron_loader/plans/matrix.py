@@ -8,6 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from neuron_loader.checkpoint.types import SourceTensor
+from neuron_loader.errors import NeuronLoaderError
+
+
+class PlanError(NeuronLoaderError):
+    """A family or a back end has its arithmetic wrong."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"The plan for this model {fault}.", "Nothing was written. This is a bug: please report it.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +134,8 @@ class Matrix:
                 continue  # neighbours stay one block
             if last is not None:
                 rows = range((last + 1 - (stop - start)) * size, (last + 1) * size)
+                if rows.start < 0 or rows.stop > self.height:
+                    raise PlanError(f"reads rows {rows.start} to {rows.stop} of a matrix that has {self.height}")
                 blocks += clip(self.blocks, rows, range(self.width), start * size)
             start = stop
         return Matrix(len(groups) * size, self.width, tuple(blocks))
@@ -174,6 +184,10 @@ class _Window:
         rows, columns = range(row, row + self.height), range(column, column + self.width)
         return clip(self.blocks, rows, columns, self.top, self.left)
 
+    def seen_by_any(self, tp: int) -> list[Block]:
+        rows, columns = self.height * (tp if self.axis == 0 else 1), self.width * (tp if self.axis == 1 else 1)
+        return clip(self.blocks, range(rows), range(columns))
+
 
 @dataclass(frozen=True, slots=True)
 class Split:
@@ -194,6 +208,10 @@ class Split:
 
     def blocks(self, rank: int) -> list[Block]:
         return [block for window in self.windows for block in window.seen_by(rank)]
+
+    def blocks_of_all(self, tp: int) -> list[Block]:
+        """What `tp` ranks hold between them, at the cost of one."""
+        return [block for window in self.windows for block in window.seen_by_any(tp)]
 
 
 def cut_rows(matrix: Matrix, tp: int) -> Split:

@@ -1,9 +1,11 @@
 """A checkpoint's tensors by role, each checked against the config, with none left unaccounted for."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import accumulate, pairwise
+from typing import Any
 
 from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
 from neuron_loader.dtypes import FLOATS
@@ -11,6 +13,7 @@ from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families import BUFFERS, FAMILIES
 from neuron_loader.plans.heads import Heads, Order
 from neuron_loader.plans.matrix import Matrix, Scheme, Split, cut_rows, fuse
+from neuron_loader.plans.outputs import Output, Plan
 from neuron_loader.terminal import printable
 
 HEAD = "lm_head.weight"
@@ -66,37 +69,39 @@ class Layer:
 
 
 class Reader:
-    """Hands out modules and remembers the tensors they took. `scheme_for` says how a module is quantised, if it is."""
+    """Hands out modules and remembers the tensors they took.
+
+    `scheme_for` says how a matrix is quantised, if it is. It gets Llama's name for it, whatever the family.
+    """
 
     def __init__(self, checkpoint: Checkpoint, scheme_for: Callable[[str], Scheme | None]) -> None:
         self.model = checkpoint.architecture
         self.family = FAMILIES[self.model.family]
         self._checkpoint = checkpoint
         self._scheme_for = scheme_for
-        self._taken: set[str] = set()
+        self._taken: dict[str, SourceTensor] = {}
+        self._superseded: set[str] = set()
 
     def layer(self, index: int) -> Layer:
         model, family = self.model, self.family
-        at = family.layer.format(index)
+        at, role = family.layer.format(index), f"layers.{index}."
         experts = range(model.experts or 1)
         attention_bias, mlp_bias = self._has_bias("attention_bias"), self._has_bias("mlp_bias")
+
+        def down(expert: int) -> Module:
+            module = self._linear(at + family.mlp_out.format(expert), model.hidden, model.mlp, mlp_bias)
+            return self._quantized(f"{role}mlp.down_proj", module)
+
+        out = self._linear(at + family.attention_out, model.hidden, model.heads * model.head_dim, attention_bias)
         return Layer(
             attention_norm=self.norm(at + family.attention_norm),
-            qkv=self._qkv(at, attention_bias or family.biases == "qkv"),
+            qkv=self._qkv(at, role, attention_bias or family.biases == "qkv"),
             head_norms=[self.norm(at + name, model.head_dim) for name in family.head_norms],
-            attention_out=self._linear(
-                at + family.attention_out, model.hidden, model.heads * model.head_dim, attention_bias
-            ),
+            attention_out=self._quantized(f"{role}self_attn.o_proj", out),
             mlp_norm=self.norm(at + family.mlp_norm),
             router=self._linear(at + family.router, model.experts, model.hidden) if family.router else None,
-            mlp_in=[
-                [self._linear(at + name.format(expert), model.mlp, model.hidden, mlp_bias) for name in family.mlp_in]
-                for expert in experts
-            ],
-            mlp_out=[
-                self._linear(at + family.mlp_out.format(expert), model.hidden, model.mlp, mlp_bias)
-                for expert in experts
-            ],
+            mlp_in=[self._mlp_in(at, role, expert, mlp_bias) for expert in experts],
+            mlp_out=[down(expert) for expert in experts],
         )
 
     def norm(self, name: str, size: int | None = None) -> Module:
@@ -118,7 +123,9 @@ class Reader:
                 "Use the checkpoint of the whole language model, or set tie_word_embeddings if the two really are one.",
             )
         tensor = stored if stored and (stored_beats_tied or not self.model.tied) else self.embedding()
-        return self._module("lm_head", Matrix.of(tensor), None)
+        if stored and stored is not tensor:
+            self._superseded.add(stored.name)
+        return self._quantized("lm_head", Module(Matrix.of(tensor)))
 
     def tensor(self, name: str, *shape: int) -> SourceTensor:
         tensor = self._find(name)
@@ -142,10 +149,16 @@ class Reader:
                 f"but config.json calls for {list(shape)}.",
                 _SAME_MODEL,
             )
-        self._taken.add(tensor.name)
+        self._taken[tensor.name] = tensor
         return tensor
 
-    def require_all_taken(self, ignored: Sequence[str]) -> list[str]:
+    def plan(self, outputs: Iterable[Output], config: Mapping[str, Any], ignored: Sequence[str]) -> Plan:
+        """The Plan for `outputs`, which were made from this reader's modules."""
+        made = tuple(outputs)
+        taken = tuple(tensor for name, tensor in self._taken.items() if name not in self._superseded)
+        return Plan(made, config, tuple(self._require_all_taken(ignored)), taken)
+
+    def _require_all_taken(self, ignored: Sequence[str]) -> list[str]:
         """Refuse a tensor that would be lost, unless the user agreed to that. Returns a warning if any is."""
         left = [name for name in self._checkpoint.tensors if name not in self._taken and not _matches(name, BUFFERS)]
         lost = sorted(name for name in left if not _matches(name, ignored))
@@ -158,30 +171,48 @@ class Reader:
             cause, remedy = f"but the layer count in its config.json is {self.model.layers}", _SAME_MODEL
         raise InputError(f"{self._checkpoint.name} holds {_some(lost)}, {cause}.", remedy)
 
-    def _qkv(self, at: str, bias: bool) -> list[Module]:
+    def _qkv(self, at: str, role: str, bias: bool) -> list[Module]:
         model, family = self.model, self.family
-        sizes = [heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads)]
+        counts = model.heads, model.kv_heads, model.kv_heads
+        roles = [f"{role}self_attn.{letter}_proj" for letter in "qkv"]
         if not family.qkv_packing:
             return [
-                self._linear(at + name, size, model.hidden, bias) for name, size in zip(family.qkv, sizes, strict=True)
+                self._quantized(part, self._linear(at + name, count * model.head_dim, model.hidden, bias))
+                for part, name, count in zip(roles, family.qkv, counts, strict=True)
             ]
-        packed = self._linear(at + family.qkv[0], sum(sizes), model.hidden, bias)
-        if family.qkv_packing == "thirds":
-            return [packed.pick_outputs((part,), sizes[0]) for part in range(3)]
-        return [packed.pick_outputs(tuple(range(part, 3 * model.heads, 3)), model.head_dim) for part in range(3)]
+        packed = self._linear(at + family.qkv[0], sum(counts) * model.head_dim, model.hidden, bias)
+        if family.qkv_packing == "by head":
+            orders = [range(part, sum(counts), 3) for part in range(3)]
+        else:
+            orders = [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]
+        return [
+            self._quantized(part, packed).pick_outputs(tuple(order), model.head_dim)
+            for part, order in zip(roles, orders, strict=True)
+        ]
+
+    def _mlp_in(self, at: str, role: str, expert: int, bias: bool) -> list[Module]:
+        model, names = self.model, [at + name.format(expert) for name in self.family.mlp_in]
+        roles = f"{role}mlp.gate_proj", f"{role}mlp.up_proj"
+        if self.family.mlp_packed:
+            packed = self._linear(names[0], 2 * model.mlp, model.hidden, bias)
+            return [self._quantized(part, packed).pick_outputs((half,), model.mlp) for half, part in enumerate(roles)]
+        return [
+            self._quantized(part, self._linear(name, model.mlp, model.hidden, bias))
+            for part, name in zip(roles[-len(names) :], names, strict=True)
+        ]
 
     def _linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Module:
         if self.family.inputs_first:
             weight = Matrix.of(self.tensor(f"{name}.weight", inputs, outputs)).T
         else:
             weight = Matrix.of(self.tensor(f"{name}.weight", outputs, inputs))
-        return self._module(name, weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
+        return Module(weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
 
-    def _module(self, name: str, weight: Matrix, bias: Matrix | None) -> Module:
-        if scheme := self._scheme_for(name):
-            weight, scales = weight.quantized(scheme)
-            return Module(weight, bias, scales, scheme.dtype)
-        return Module(weight, bias)
+    def _quantized(self, role: str, module: Module) -> Module:
+        if scheme := self._scheme_for(role):
+            weight, scales = module.weight.quantized(scheme)
+            return Module(weight, module.bias, scales, scheme.dtype)
+        return module
 
     def _has_bias(self, field: str) -> bool:
         biases = self.family.biases

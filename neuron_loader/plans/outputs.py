@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import itemsize
 from neuron_loader.plans.matrix import Split
 from neuron_loader.units import round_up
@@ -70,6 +71,8 @@ class Plan:
     config: Mapping[str, Any]
     """The prepared folder's config.json."""
     warnings: tuple[str, ...] = ()
+    taken: tuple[SourceTensor, ...] = ()
+    """The source tensors that the outputs must hold, every element of them."""
 
     @property
     def nbytes(self) -> int:

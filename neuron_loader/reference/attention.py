@@ -27,7 +27,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Heads:
+class RankAttention:
     """One rank's attention weights. `qkv` is three matrices, or one that holds all three."""
 
     norm: Norm
@@ -55,7 +55,7 @@ class Attention:
     copies take part like any other, so one in the wrong place spoils the result here as it would there.
     """
 
-    ranks: Sequence[Heads]
+    ranks: Sequence[RankAttention]
     head_dim: int
     frequencies: Floats | None
     window: int | None

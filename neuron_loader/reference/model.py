@@ -24,7 +24,7 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     attention: Attention
     mlps: Sequence[tuple[Norm, Callable[[Floats], Floats]]]
     """For each rank, its copy of the norm and its share of the MLP."""
@@ -38,7 +38,7 @@ class Layer:
 class Model:
     recipe: Recipe
     tokens: Embedding
-    layers: Sequence[Layer]
+    layers: Sequence[DecoderLayer]
     heads: Sequence[tuple[Norm, Linear]]
     """For each rank, its copy of the final norm and its share of the vocabulary."""
     positions: Embedding | None = None

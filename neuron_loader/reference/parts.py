@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuron_loader.reference.stored import Floats, Stored
+from neuron_loader.reference.stored import DiskTensor, Floats
 
 
 @dataclass(frozen=True)
 class Linear:
     """One rank's matrix, stored as [outputs, inputs], as [inputs, outputs] if `transposed`, or as tiles of that."""
 
-    weight: Stored
+    weight: DiskTensor
     transposed: bool = False
-    scale: Stored | None = None
-    bias: Stored | None = None
+    scale: DiskTensor | None = None
+    bias: DiskTensor | None = None
 
     @property
     def tiled(self) -> bool:
@@ -56,11 +56,11 @@ def total(parts: Iterable[Floats]) -> Floats:
 
 @dataclass(frozen=True)
 class Norm:
-    """Layer norm if it has a bias, and RMS norm otherwise."""
+    """DecoderLayer norm if it has a bias, and RMS norm otherwise."""
 
-    weight: Stored
+    weight: DiskTensor
     epsilon: float
-    bias: Stored | None = None
+    bias: DiskTensor | None = None
 
     def __call__(self, x: Floats) -> Floats:
         if self.bias:
@@ -73,7 +73,7 @@ class Norm:
 class Embedding:
     """A table in one piece, or a piece a rank: each has some of its columns or, if `cut_by_row`, some of its rows."""
 
-    pieces: Sequence[Stored]
+    pieces: Sequence[DiskTensor]
     width: int
     cut_by_row: bool = False
 

@@ -1,22 +1,29 @@
 """What the model needs from config.json: the numbers and functions that no tensor's shape gives away."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from neuron_loader.errors import UnsupportedError
+from neuron_loader.families import FAMILIES
 from neuron_loader.families.config import Architecture
+from neuron_loader.families.family import Family
+from neuron_loader.families.features import EXACT_UP_TO, Honoured, unhonoured
 from neuron_loader.reference.stored import Floats
 from neuron_loader.store.manifest import Folder
 
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt2")
+_HONOURED: Honoured = {
+    "rope_scaling": ("llama3",),
+    **dict.fromkeys(("hidden_act", "activation_function", "layer_norm_epsilon", "head_dim", "sliding_window")),
+    **dict.fromkeys(("attention_bias", "mlp_bias")),
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    family: str
+    family: Family
     hidden: int
     head_dim: int
     layers: int
@@ -33,23 +40,24 @@ class Recipe:
     def of(cls, folder: Folder) -> "Recipe":
         config = folder.config
         shape = Architecture.of(config)
-        if shape.family not in FAMILIES or shape.max_positions is None:
-            raise _beyond(folder, f"{shape.family} models", FAMILIES)
-        gpt2 = shape.family == "gpt2"
-        if (activation := config["activation_function" if gpt2 else "hidden_act"]) not in _ACTIVATIONS:
-            raise _beyond(folder, f"the activation {activation}", _ACTIVATIONS)
+        family = FAMILIES[shape.family]
+        if family.unused_positions or not family.epsilon_field or shape.max_positions is None:
+            raise _beyond(folder, f"{shape.family} models")
+        if features := unhonoured(config, _HONOURED):
+            raise _beyond(folder, f"a model with {features[0]}")
+        if (activation := config[family.activation_field]) not in _ACTIVATIONS:
+            raise _beyond(folder, f"the activation {activation}")
         return cls(
-            family=shape.family,
+            family=family,
             hidden=shape.hidden,
             head_dim=shape.head_dim,
             layers=shape.layers,
             vocab=shape.vocab,
-            max_positions=shape.max_positions,
-            epsilon=config["layer_norm_epsilon" if gpt2 else "rms_norm_eps"],
+            max_positions=min([shape.max_positions, *config.get(EXACT_UP_TO, {}).values()]),
+            epsilon=config[family.epsilon_field],
             activation=_ACTIVATIONS[activation],
-            frequencies=None if gpt2 else _frequencies(folder, shape.head_dim),
-            # Both libraries apply a window to Mistral alone.
-            window=config.get("sliding_window") if shape.family == "mistral" else None,
+            frequencies=_frequencies(folder, shape.head_dim) if family.rotary else None,
+            window=config.get("sliding_window") if family.windowed else None,
             experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
         )
 
@@ -57,11 +65,8 @@ class Recipe:
 def _frequencies(folder: Folder, head_dim: int) -> Floats:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     frequencies = (1 / np.float32(folder.config["rope_theta"]) ** exponents).astype(np.float32)
-    if not (scaling := folder.config.get("rope_scaling")):
-        return frequencies
-    if scaling["rope_type"] != "llama3":
-        raise _beyond(folder, f"the RoPE scaling {scaling['rope_type']}", ["llama3"])
-    return _llama3(frequencies, scaling)
+    scaling = folder.config.get("rope_scaling")
+    return _llama3(frequencies, scaling) if scaling else frequencies
 
 
 def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:
@@ -93,8 +98,8 @@ _ACTIVATIONS = {
 }
 
 
-def _beyond(folder: Folder, what: str, known: Iterable[str]) -> UnsupportedError:
+def _beyond(folder: Folder, what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"`generate` cannot run {what}, as in {folder.path}. It knows {', '.join(known)}.",
+        f"`generate` cannot run {what}, as in {folder.path}.",
         "That says nothing against the folder: check it with `neuron-prep verify DIR --source MODEL`.",
     )

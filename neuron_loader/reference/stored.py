@@ -24,7 +24,7 @@ _FP8_VALUES = np.arange(256, dtype=np.uint8).view(NUMPY["F8_E4M3"]).astype(np.fl
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskTensor:
     path: Path
     offset: int
     dtype: str
@@ -35,7 +35,7 @@ class Stored:
         values = _FP8_VALUES.take(raw) if self.dtype == "F8_E4M3" else raw.view(NUMPY[self.dtype])
         return values.astype(np.float32, copy=False).reshape(self.shape)
 
-    def item(self, index: int) -> "Stored":
+    def item(self, index: int) -> "DiskTensor":
         """The tensor at `index` along the first axis."""
         return self._from_row(index, self.shape[1:])
 
@@ -47,7 +47,7 @@ class Stored:
             count = min(step, rows - start)
             yield slice(start, start + count), self._from_row(start, (count, *rest)).read()
 
-    def _from_row(self, row: int, shape: tuple[int, ...]) -> "Stored":
+    def _from_row(self, row: int, shape: tuple[int, ...]) -> "DiskTensor":
         return replace(self, offset=self.offset + row * math.prod(self.shape[1:]) * itemsize(self.dtype), shape=shape)
 
 
@@ -56,21 +56,21 @@ class Tensors:
     """The contents of one safetensors file."""
 
     path: Path
-    by_name: Mapping[str, Stored]
+    by_name: Mapping[str, DiskTensor]
 
     @classmethod
     def read(cls, path: Path) -> "Tensors":
         header = read_safetensors(LocalFile(path))
-        return cls(path, {name: Stored(path, at.offset, at.dtype, at.shape) for name, at in header.items()})
+        return cls(path, {name: DiskTensor(path, at.offset, at.dtype, at.shape) for name, at in header.items()})
 
-    def find(self, name: str) -> Stored | None:
+    def find(self, name: str) -> DiskTensor | None:
         return self.by_name.get(name)
 
-    def get(self, name: str) -> Stored:
+    def get(self, name: str) -> DiskTensor:
         if name not in self.by_name:
             raise NeuronLoaderError(f"{self.path} has no tensor {name}.", PREPARE_AGAIN)
         return self.by_name[name]
 
-    def ending_in(self, *suffixes: str) -> Stored:
+    def ending_in(self, *suffixes: str) -> DiskTensor:
         """For a tensor that kept its name from the checkpoint, with whatever prefix it had there."""
         return self.get(next((name for name in self.by_name if name.endswith(suffixes)), suffixes[0]))

@@ -14,6 +14,7 @@ from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import InputError, MismatchError
 from neuron_loader.events import Event, Progress, note, warn
+from neuron_loader.families import FAMILIES
 from neuron_loader.families.config import Architecture
 from neuron_loader.host.vllm_eras import LAST_FOR_INF2, NEEDS_NO_FILES, numbered
 from neuron_loader.request import vllm_presets
@@ -53,7 +54,7 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
     if vllm and not numbered(vllm).era.loaders:
         remarks.append(Event("warning", f"The installed vLLM {vllm} will not load this folder: {NEEDS_NO_FILES}"))
         vllm = None
-    elif "for_vllm" not in given and vllm and not vllm_presets.serves(vllm, layout, model.family):
+    elif "for_vllm" not in given and vllm and not vllm_presets.serves(vllm, layout, _served_as(checkpoint, layout)):
         remarks.append(Event("note", f"vLLM {vllm} does not serve {model.family} from the {layout} layout."))
         vllm = None
     if vllm:
@@ -166,7 +167,7 @@ def _require_in_range(settings: Settings, model: Architecture) -> None:
             f"--token-buckets ends at {last}, so no graph could serve the rest of --max-model-len {length}.",
             f"Add a bucket of {length}, or give --max-model-len {last}.",
         )
-    if model.family in ("gpt2", "opt") and length > (model.max_positions or 0):
+    if FAMILIES[model.family].positions and length > (model.max_positions or 0):
         raise InputError(
             f"--max-model-len is {length}, but the model has {model.max_positions} positions.",
             f"Give {model.max_positions} or less.",
@@ -197,6 +198,13 @@ def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings)
         others = "".join(f" --layout {name} is for {BACKENDS[name].loaded_by}." for name in able if name != layout)
         why += f" It loads in {BACKENDS[layout].loaded_by}.{others}"
     return layout, why
+
+
+def _served_as(checkpoint: Checkpoint, layout: str) -> str:
+    """The family that the library takes the model for."""
+    backend = BACKENDS[layout]
+    config = checkpoint.config if backend.objection(checkpoint.config) else backend.library_config(checkpoint.config)
+    return str(config["model_type"])
 
 
 def _own_dtype(checkpoint: Checkpoint) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxdi import options, weights
+from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError
 from neuron_loader.plans.outputs import Plan
@@ -31,11 +32,17 @@ class Nxdi(Backend):
     library = options.LIBRARY
     distribution = "neuronx-distributed-inference"
     loaded_by = "NxD Inference, which newer SDKs and vllm-neuron use"
-    families = options.FAMILIES
+    families = SUPPORTED
 
-    assumed = staticmethod(options.assumed)
     stored_keywords = staticmethod(options.storage)
     heads = staticmethod(options.heads)
+
+    def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Prompts are padded with pad_token_id, so one that is no token, such as -1, is left out."""
+        served = super().library_config(config)
+        if served.get("pad_token_id") is not None and served["pad_token_id"] not in range(served["vocab_size"]):
+            del served["pad_token_id"]
+        return served
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         if keywords.get("quantized") and keywords.get("quantization_type") is None:
@@ -78,7 +85,8 @@ class Nxdi(Backend):
         return settings
 
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
-        return weights.plan(checkpoint, settings, self.storage(checkpoint.config, settings))
+        config = self.library_config(checkpoint.config)
+        return weights.plan(checkpoint, config, settings, self.storage(config, settings))
 
     def compile(self, request: Request) -> Compiled:
         from neuron_loader.backends.nxdi.compile import compile_graphs

@@ -1,17 +1,17 @@
-"""Which of NxD Inference's options change its stored weights, and which requests it cannot run correctly."""
+"""Which of NxD Inference's options change its stored weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.keywords import Only, Rule, check_keywords
-from neuron_loader.errors import UnsupportedError
+from neuron_loader.backends.nxdi.refusals import REFUSALS
+from neuron_loader.backends.refusals import Case, refuse_any
 from neuron_loader.families.config import Architecture
 from neuron_loader.plans import heads as arrange
 from neuron_loader.plans.heads import Heads
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
 LIBRARY = "NxD Inference"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
 
 _GRAPHS_ONLY = """
     allow_input_truncation apply_seq_ids_mask async_mode attention_dtype attn_kernel_enabled batch_size
@@ -61,8 +61,7 @@ KEYWORDS: dict[str, Rule] = {
 def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
-    for cause, remedy in _refusals(config, model, settings):
-        raise UnsupportedError(f"{cause}.", f"{remedy}.")
+    refuse_any(REFUSALS, Case(config, model, settings))
 
     facts = {
         "fused_qkv": given.get("fused_qkv"),
@@ -88,44 +87,3 @@ def heads(model: Architecture, settings: Settings) -> Heads:
         return Heads(arrange.as_stored(model.heads), arrange.as_stored(model.kv_heads))
     # The model expects this, although the library's own sharder fails on it unless the heads are ungrouped.
     return arrange.one_kv_head_each(model, settings.tp)
-
-
-def assumed(model: Architecture) -> dict[str, tuple[object, ...]]:
-    """The values of config fields that the library's graphs take for granted."""
-    values: dict[str, tuple[object, ...]] = {"partial_rotary_factor": (1,), "use_sliding_window": (False,)}
-    values["rope_scaling"] = ("default", "llama3") if model.family == "llama" else ("default",)
-    if model.family in ("qwen2", "mistral", "mixtral"):
-        values["head_dim"] = (model.even_head_dim,)
-    if model.family == "qwen3_moe":
-        values |= {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
-    return values
-
-
-def _refusals(config: Mapping[str, Any], model: Architecture, settings: Settings) -> Iterator[tuple[str, str]]:
-    """Causes and remedies, for requests on which the library fails or silently builds a wrong model."""
-    tp, family, given = settings.tp, model.family, settings.neuron_config
-    for name, flag, value in (
-        ("tp_degree", "--tp", tp),
-        ("world_size", "--tp", tp),
-        ("torch_dtype", "--dtype", TORCH_DTYPES[settings.dtype]),
-    ):
-        if given.get(name) not in (None, value):
-            yield f"--neuron-config has {name} = {given[name]}, but {flag} makes it {value}", "Leave it out"
-    if not all(isinstance(name, str) for name in given.get("modules_to_not_convert") or ()):
-        yield "--neuron-config: modules_to_not_convert holds something other than names", 'Write it like ["lm_head"]'
-    if given.get("fused_qkv") and family in ("mistral", "mixtral"):
-        yield f"{LIBRARY} has no fused_qkv for {family}", "Leave it out"
-    if config.get("mlp_bias") and model.mlp % tp:
-        yield f"{LIBRARY} cannot pad the biases of an MLP of {model.mlp} for --tp {tp}", "Choose a --tp that divides it"
-    if settings.quantize not in (None, "s8"):
-        yield f"--quantize {settings.quantize} is not supported for {LIBRARY}", "Use --quantize s8"
-    if settings.quantize and (model.experts or family == "qwen2" or config.get("attention_bias")):
-        yield f"--quantize: {LIBRARY} cannot quantise a model with experts or attention biases", "Leave it out"
-    if model.experts:
-        if model.tied:
-            yield f"{LIBRARY} cannot run a {family} model with tie_word_embeddings", "Use an untied model"
-        for name, size in (("vocabulary", model.vocab), ("hidden size", model.hidden), ("expert width", model.mlp)):
-            if size % tp:
-                yield f"{LIBRARY} needs --tp to divide a {family} model's {name}, {size}", "Change --tp"
-    if family == "mixtral" and (config.get("sliding_window") or settings.max_model_len) < settings.max_model_len:
-        yield f"{LIBRARY} ignores Mixtral's sliding_window", f"Set --max-model-len {config['sliding_window']} or less"

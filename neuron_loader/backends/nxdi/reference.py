@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from neuron_loader.reference.attention import Attention, Heads
-from neuron_loader.reference.model import Layer, Model
+from neuron_loader.reference.attention import Attention, RankAttention
+from neuron_loader.reference.model import DecoderLayer, Model
 from neuron_loader.reference.parts import Embedding, Experts, Linear, Mixture, Mlp, Norm
 from neuron_loader.reference.recipe import Recipe
 from neuron_loader.reference.stored import Tensors
@@ -37,22 +37,22 @@ class _Rank:
         return Linear(self.tensors.get(f"{name}.weight"), scale=self.tensors.find(f"{name}.scale"), bias=bias)
 
 
-def _layer(ranks: list[_Rank], layer: str, recipe: Recipe) -> Layer:
+def _layer(ranks: list[_Rank], layer: str, recipe: Recipe) -> DecoderLayer:
     attention = Attention([_heads(rank, layer) for rank in ranks], recipe.head_dim, recipe.frequencies, recipe.window)
     mlp = _mixture if recipe.experts_per_token else _mlp
     mlps = [(rank.norm(f"{layer}.post_attention_layernorm"), mlp(rank, f"{layer}.mlp")) for rank in ranks]
-    return Layer(attention, mlps)
+    return DecoderLayer(attention, mlps)
 
 
-def _heads(rank: _Rank, layer: str) -> Heads:
+def _heads(rank: _Rank, layer: str) -> RankAttention:
     prefix = f"{layer}.self_attn"
     names = ("Wqkv",) if rank.tensors.find(f"{prefix}.qkv_proj.Wqkv.weight") else ("q_proj", "k_proj", "v_proj")
     qkv = [rank.linear(f"{prefix}.qkv_proj.{name}") for name in names]
     out = rank.linear(f"{prefix}.o_proj.o_proj", summed=True)
     head_norms = None
-    if rank.recipe.family in ("qwen3", "qwen3_moe"):
+    if rank.recipe.family.head_norms:
         head_norms = rank.norm(f"{prefix}.q_layernorm"), rank.norm(f"{prefix}.k_layernorm")
-    return Heads(rank.norm(f"{layer}.input_layernorm"), qkv, out, head_norms)
+    return RankAttention(rank.norm(f"{layer}.input_layernorm"), qkv, out, head_norms)
 
 
 def _mlp(rank: _Rank, prefix: str) -> Mlp:

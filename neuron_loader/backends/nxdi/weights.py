@@ -7,6 +7,7 @@ from typing import Any
 from neuron_loader.backends.nxdi import options
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError
+from neuron_loader.families.config import Architecture
 from neuron_loader.plans.heads import Heads
 from neuron_loader.plans.matrix import Matrix, Scheme, Split, copied, cut_columns, cut_rows, fuse
 from neuron_loader.plans.modules import Layer, Module, Reader, cut_outputs
@@ -17,8 +18,8 @@ RANK_FILE = "weights/tp{rank}_sharded_checkpoint.safetensors"
 _INT8 = Scheme("I8", 127, least_scale=2**-23, by_reciprocal=True)
 
 
-def plan(checkpoint: Checkpoint, settings: Settings, storage: Mapping[str, Any]) -> Plan:
-    model, fused = checkpoint.architecture, "fused_qkv" in storage
+def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, storage: Mapping[str, Any]) -> Plan:
+    model, fused = Architecture.of(config), "fused_qkv" in storage
     unconverted = storage.get("modules_to_not_convert", ())
 
     def scheme_for(name: str) -> Scheme | None:
@@ -52,10 +53,10 @@ def plan(checkpoint: Checkpoint, settings: Settings, storage: Mapping[str, Any])
                 f"--neuron-config: modules_to_not_convert has {part}, which is in no module's name.",
                 "Use a part of NxD Inference's own names, such as lm_head or layers.0.mlp.",
             )
-    config = {**checkpoint.config, "torch_dtype": TORCH_DTYPES[settings.dtype]}
+    config = {**config, "torch_dtype": TORCH_DTYPES[settings.dtype]}
     if model.family == "qwen3_moe":  # whose class has no default for it
         config["head_dim"] = model.head_dim
-    return Plan(tuple(outputs), config, tuple(reader.require_all_taken(settings.ignore_tensors)))
+    return reader.plan(outputs, config, settings.ignore_tensors)
 
 
 @dataclass(frozen=True)

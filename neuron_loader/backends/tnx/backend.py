@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
-from neuron_loader.backends.tnx import options, weights
+from neuron_loader.backends.tnx import heads, options, weights
+from neuron_loader.backends.tnx.families import SUPPORTED
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError
 from neuron_loader.plans.outputs import Plan
@@ -25,13 +26,12 @@ class Tnx(Backend):
     name = "tnx"
     library = distribution = options.LIBRARY
     loaded_by = "transformers-neuronx 0.10 to 0.13 (Neuron SDK 2.26 and earlier)"
-    families = options.FAMILIES
+    families = SUPPORTED
     prefers_stored_head = True
     made_when_loading = ("on_device_generation",)
 
-    assumed = staticmethod(options.assumed)
     stored_keywords = staticmethod(options.storage)
-    heads = staticmethod(options.heads)
+    heads = staticmethod(heads.heads)
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         nested = (keywords.get(name) for name in ("continuous_batching", "quant"))
@@ -57,7 +57,8 @@ class Tnx(Backend):
         return replace(settings, vocab_pad_divisor=int(divisor) if divisor else None)
 
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
-        return weights.plan(checkpoint, settings, self.storage(checkpoint.config, settings))
+        config = self.library_config(checkpoint.config)
+        return weights.plan(checkpoint, config, settings, self.storage(config, settings))
 
     def compile(self, request: Request) -> Compiled:
         from neuron_loader.backends.tnx.compile import compile_graphs

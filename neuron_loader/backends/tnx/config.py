@@ -1,13 +1,16 @@
 """The folder's config.json: the model's own, plus the fields that transformers-neuronx saves."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.families.config import Architecture
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
 
-def folder_config(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
-    model = checkpoint.architecture
+def folder_config(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    model = Architecture.of(config)
+    if (rope := config.get("rope_scaling") or {}).get("rope_type") == "linear":  # which it knows by another name
+        config = {**config, "rope_scaling": None, "position_interpolation_factor": rope["factor"]}
     rotary = {"attention_head_size": model.head_dim, "rotary_percentage": 1, "position_interpolation_factor": None}
     of_family: dict[str, dict[str, Any]] = {
         "llama": {**rotary, "rope_scaling": None, "is_eagle": False, "bias": True},
@@ -32,7 +35,7 @@ def folder_config(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
     }
     return {
         **of_family[model.family],
-        **checkpoint.config,
+        **config,
         "is_presharded_checkpoint": True,
         "torch_dtype": TORCH_DTYPES[settings.dtype],
         "amp": settings.dtype,

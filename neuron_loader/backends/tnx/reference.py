@@ -1,14 +1,14 @@
 """Finds each part of the model in transformers-neuronx's files, where one file holds a layer for all ranks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from neuron_loader.reference.attention import Attention, Heads
-from neuron_loader.reference.model import Layer, Model
+from neuron_loader.reference.attention import Attention, RankAttention
+from neuron_loader.reference.model import DecoderLayer, Model
 from neuron_loader.reference.parts import Embedding, Experts, Linear, Mixture, Mlp, Norm
 from neuron_loader.reference.recipe import Recipe
-from neuron_loader.reference.stored import Stored, Tensors
+from neuron_loader.reference.stored import DiskTensor, Tensors
 from neuron_loader.store.manifest import Folder
 
 
@@ -17,6 +17,8 @@ def assemble(folder: Folder, recipe: Recipe) -> Model:
         tensors = Tensors.read(folder.path / f"{name}.safetensors")
         return [_Rank(tensors, rank, recipe) for rank in range(folder.manifest.settings.tp)]
 
+    if (factor := folder.config.get("position_interpolation_factor")) and recipe.frequencies is not None:
+        recipe = replace(recipe, frequencies=recipe.frequencies / factor)
     options = folder.manifest.storage
     layers = [_layer(ranks_of(f"decoder_layer_{index}"), recipe, options) for index in range(recipe.layers)]
     ranks = ranks_of("DecoderLMHead")
@@ -31,7 +33,7 @@ def assemble(folder: Folder, recipe: Recipe) -> Model:
         host = Tensors.read(folder.path / "host_embedding.safetensors")
         return Embedding([host.ending_in(*host_names)], recipe.hidden)
 
-    positions = embedding(1, "wpe.weight") if recipe.family == "gpt2" else None
+    positions = embedding(1, "wpe.weight") if recipe.family.positions else None
     return Model(recipe, embedding(0, "embed_tokens.weight", "wte.weight"), layers, heads, positions)
 
 
@@ -43,10 +45,10 @@ class _Rank:
     rank: int
     recipe: Recipe
 
-    def get(self, name: str) -> Stored:
+    def get(self, name: str) -> DiskTensor:
         return self.tensors.get(f"{name}*{self.rank}")
 
-    def find(self, name: str) -> Stored | None:
+    def find(self, name: str) -> DiskTensor | None:
         return self.tensors.find(f"{name}*{self.rank}")
 
     def norm(self, name: str) -> Norm:
@@ -61,21 +63,18 @@ class _Rank:
         return Linear(self.get(f"extra_parameter{slot}"), transposed, scale if scale and scale.shape[0] else None)
 
 
-def _layer(ranks: list[_Rank], recipe: Recipe, options: Mapping[str, Any]) -> Layer:
+def _layer(ranks: list[_Rank], recipe: Recipe, options: Mapping[str, Any]) -> DecoderLayer:
     # A square matrix does not show which way round it is, so that much comes from the options.
-    out_transposed = recipe.family == "llama" and bool(options.get("attn_output_transposed"))
-    if recipe.family == "gpt2":
-        down_transposed = options.get("attention_layout") == "BSH"
-    else:
-        down_transposed = recipe.family == "llama" and bool(options.get("mlp_out_weight_transpose"))
+    out_transposed = bool(options.get("attn_output_transposed"))
+    down_transposed = bool(options.get("mlp_out_weight_transpose") or options.get("attention_layout"))
     heads = [_heads(rank, out_transposed) for rank in ranks]
     mlps = [(rank.norm("pre_mlp_ln"), _mlp(rank, down_transposed)) for rank in ranks]
-    return Layer(Attention(heads, recipe.head_dim, recipe.frequencies, recipe.window), mlps)
+    return DecoderLayer(Attention(heads, recipe.head_dim, recipe.frequencies, recipe.window), mlps)
 
 
-def _heads(rank: _Rank, out_transposed: bool) -> Heads:
+def _heads(rank: _Rank, out_transposed: bool) -> RankAttention:
     names = ("attn_q", "attn_k", "attn_v") if rank.find("attn_k_weight") else ("attn_q",)
-    return Heads(rank.norm("pre_attn_ln"), [*map(rank.linear, names)], rank.linear("attn_out", out_transposed))
+    return RankAttention(rank.norm("pre_attn_ln"), [*map(rank.linear, names)], rank.linear("attn_out", out_transposed))
 
 
 def _mlp(rank: _Rank, down_transposed: bool) -> Mlp | Mixture:
@@ -87,5 +86,5 @@ def _mlp(rank: _Rank, down_transposed: bool) -> Mlp | Mixture:
         return Mixture(router, [Experts(ids, joined)], recipe.experts_per_token)
     if rank.find("mlp_in_weight"):
         out = rank.linear("mlp_out", down_transposed)
-        return Mlp([rank.linear("mlp_in")], out, recipe.activation, gated=recipe.family != "gpt2")
+        return Mlp([rank.linear("mlp_in")], out, recipe.activation, gated=recipe.family.gated)
     return Mlp([rank.extra(0), rank.extra(2)], rank.extra(4, down_transposed), recipe.activation)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from neuron_loader.backends.tnx import options
 from neuron_loader.backends.tnx.config import folder_config
+from neuron_loader.backends.tnx.heads import heads
 from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
-from neuron_loader.families import FAMILIES
+from neuron_loader.families.config import Architecture
 from neuron_loader.plans.heads import Heads
 from neuron_loader.plans.matrix import (
     Matrix,
@@ -29,30 +30,27 @@ from neuron_loader.units import round_up
 _QUANTIZED = {"s8": ("I8", 127), "f8e4m3fn": ("F8_E4M3", 240)}
 
 
-def plan(checkpoint: Checkpoint, settings: Settings, storage: Mapping[str, Any]) -> Plan:
-    model, amp = checkpoint.architecture, settings.dtype.upper()
-    family = FAMILIES[model.family]
-    quantized = (*family.mlp_in, family.mlp_out)
-    if not storage.get("float_attention"):
-        quantized += (*family.qkv, family.attention_out)
+def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, storage: Mapping[str, Any]) -> Plan:
+    model, amp = Architecture.of(config), settings.dtype.upper()
+    quantized = (".mlp.",) if storage.get("float_attention") else (".mlp.", ".self_attn.")
     scheme = Scheme(*_QUANTIZED[settings.quantize], rounded_to=amp) if settings.quantize else None
-    reader = Reader(checkpoint, lambda name: scheme if name.endswith(quantized) else None)
-    heads = options.heads(model, settings)
+    reader = Reader(checkpoint, lambda role: scheme if any(part in role for part in quantized) else None)
+    arranged = heads(model, settings)
 
     outputs: list[Output] = []
     for index in range(model.layers):
         file = _File(f"decoder_layer_{index}.safetensors", settings.tp, amp, storage)
         layer = reader.layer(index)
         outputs += file.norm("pre_attn_ln", layer.attention_norm)
-        outputs += _attention(file, layer, heads, model.head_dim)
+        outputs += _attention(file, layer, arranged, model.head_dim)
         outputs += file.norm("pre_mlp_ln", layer.mlp_norm)
         outputs += _experts(file, layer.router, layer) if layer.router else _mlp(file, layer)
     file = _File("DecoderLMHead.safetensors", settings.tp, amp, storage)
     outputs += _head(file, reader)
     outputs += _inputs(file, reader)
 
-    warnings = *reader.require_all_taken(settings.ignore_tensors), *options.doubts(model, settings)
-    return Plan(tuple(outputs), folder_config(checkpoint, settings), warnings)
+    made = reader.plan(outputs, folder_config(config, settings), settings.ignore_tensors)
+    return replace(made, warnings=(*made.warnings, *options.doubts(model, settings)))
 
 
 @dataclass(frozen=True)
@@ -105,8 +103,8 @@ class _File:
             yield from self.vector(f"extra_parameter{name + 1}", "F32", scales) or [empty]
 
 
-def _attention(file: _File, layer: Layer, heads: Heads, head_dim: int) -> Iterator[Output]:
-    qkv, out = layer.attention_with(heads, head_dim)
+def _attention(file: _File, layer: Layer, arranged: Heads, head_dim: int) -> Iterator[Output]:
+    qkv, out = layer.attention_with(arranged, head_dim)
     if file.storage.get("fuse_qkv"):
         yield from file.by_outputs("attn_q", qkv, tiled="qkv_tiling" in file.storage)
     else:

@@ -1,0 +1,18 @@
+"""The families that NxD Inference runs, and how far."""
+
+from neuron_loader.backends.support import Support
+
+_ANY_ACTIVATION = {"hidden_act": None}
+_ANY_HEAD_SIZE = {**_ANY_ACTIVATION, "head_dim": None}
+
+SUPPORTED = {
+    "llama": Support(
+        "NeuronLlamaForCausalLM",
+        {**_ANY_HEAD_SIZE, "rope_scaling": ("llama3",), "attention_bias": None, "mlp_bias": None},
+    ),
+    "mistral": Support("NeuronMistralForCausalLM", {**_ANY_ACTIVATION, "sliding_window": None}, runs_as=("llama",)),
+    "mixtral": Support("NeuronMixtralForCausalLM", _ANY_ACTIVATION),
+    "qwen2": Support("NeuronQwen2ForCausalLM", _ANY_ACTIVATION),
+    "qwen3": Support("NeuronQwen3ForCausalLM", _ANY_HEAD_SIZE),
+    "qwen3_moe": Support("NeuronQwen3MoeForCausalLM", _ANY_HEAD_SIZE),
+}

@@ -1,0 +1,49 @@
+"""Tables of requests on which a library fails, or silently builds a wrong model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from neuron_loader.errors import UnsupportedError
+from neuron_loader.families.config import Architecture
+from neuron_loader.settings import Settings
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, as the library is given it, and what is asked of it."""
+
+    config: Mapping[str, Any]
+    model: Architecture
+    settings: Settings
+
+    @property
+    def tp(self) -> int:
+        return self.settings.tp
+
+    @property
+    def family(self) -> str:
+        return self.model.family
+
+    def on(self, keyword: str) -> Any:
+        return self.settings.neuron_config.get(keyword)
+
+
+class Refusal(NamedTuple):
+    """`cause` and `remedy` are templates over `tp`, `family`, `model`, `settings`, and `found`: what `test` gave."""
+
+    test: Callable[[Case], object]
+    cause: str
+    remedy: str
+
+
+def refuse_any(table: Iterable[Refusal], case: Case) -> None:
+    """Raise the first refusal whose test holds."""
+    for refusal in table:
+        if found := refusal.test(case):
+            facts = {**vars(case), "tp": case.tp, "family": case.family, "found": found}
+            raise UnsupportedError(f"{refusal.cause.format_map(facts)}.", f"{refusal.remedy.format_map(facts)}.")
+
+
+def first_on(case: Case, keywords: Iterable[str]) -> str | None:
+    return next(filter(case.on, keywords), None)

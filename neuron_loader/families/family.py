@@ -1,0 +1,64 @@
+"""What there is to know of a model family: its config, its tensors' names, and its traits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_class: str
+    """In transformers."""
+
+    # Its config. `defaults` and `if_absent` go into cache keys, so a released family's may not change.
+    defaults: Mapping[str, Any]
+    """What transformers assumes for a field that is absent or null."""
+    if_absent: Mapping[str, Any] = field(default_factory=dict)
+    """The same, for fields where a null means "none"."""
+    switches: Mapping[str, tuple[object, ...]]
+    """Fields that change what transformers computes, each with the values that every library takes for granted."""
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    """Other names of fields, and the name that we use."""
+    mlp_field: str = "intermediate_size"
+    experts_field: str | None = None
+    activation_field: str = "hidden_act"
+    epsilon_field: str | None = "rms_norm_eps"
+
+    # Its modules, less `.weight` and `.bias`. Those after `layer` lie inside a layer.
+    prefix: str
+    """Checkpoints are found both with and without it."""
+    embedding: str
+    final_norm: str
+    positions: str | None = None
+    embedding_norm: str | None = None
+    layer: str
+    attention_norm: str
+    qkv: tuple[str, ...]
+    """Three modules, or one that is packed as `qkv_packing` says."""
+    head_norms: tuple[str, ...] = ()
+    attention_out: str
+    mlp_norm: str
+    router: str | None = None
+    mlp_in: tuple[str, ...]
+    """Gate and up, or one matrix: that of an ungated MLP, or gate above up if `mlp_packed`."""
+    mlp_out: str
+
+    # Its traits.
+    qkv_packing: Literal["in turn", "by head", None] = None
+    mlp_packed: bool = False
+    biases: Literal["none", "qkv", "as configured", "all"] = "none"
+    """With "all", norms have them too."""
+    inputs_first: bool = False
+    """Matrices are stored as [in, out]."""
+    unused_positions: int = 0
+    alibi: bool = False
+    windowed: bool = False
+    """Whether `sliding_window` applies to every layer, with no other field to turn it on."""
+
+    @property
+    def rotary(self) -> bool:
+        return not self.positions and not self.alibi
+
+    @property
+    def gated(self) -> bool:
+        return self.mlp_packed or len(self.mlp_in) == 2
