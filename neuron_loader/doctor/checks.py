@@ -18,7 +18,9 @@ from neuron_loader.doctor.sdk_cache import check_sdk_cache, sdk_cache_url
 from neuron_loader.host import memory
 from neuron_loader.host.files import free_disk, nearest_existing, text_or_empty
 from neuron_loader.host.instances import device_files, find_instance
-from neuron_loader.host.packages import NEURON_FLOORS, installed_version, package_state, parse_version, requirement
+from neuron_loader.host.packages import installed_version, package_state, parse_version
+from neuron_loader.host.sdk import PACKAGES, host_sdk, requirements, usual_library
+from neuron_loader.host.vllm_eras import ADD_ON, FRAMEWORK, LOADERS, NEEDS_NO_FILES, Trait, Vllm, installed_vllm
 from neuron_loader.paths import cache_root
 from neuron_loader.remedies import RULES
 from neuron_loader.remedies.rule import Finding, Versions
@@ -32,7 +34,7 @@ _TO_LOAD = 2 * GiB  # what loading a model of 8 billion parameters takes, rounde
 _TO_STORE = 16 * GiB
 _PLUGIN = "neuron_loader"
 _PLUGIN_SWITCH = "NEURON_LOADER_DISABLE"
-_LIBRARIES = ("transformers-neuronx", "neuronx-distributed-inference")
+_TNX = "transformers-neuronx"
 
 # With these versions only some ways of running vLLM fail, and the launcher steers round them.
 _LATENT = ("vllm-rpc-timeout", "vllm-needs-ray", "vllm-cache-operations")
@@ -70,37 +72,62 @@ def check_devices(root: Path) -> Iterator[Fact | Finding]:
         yield RULES["device-hidden"].finding(f"driver {driver} is loaded, but there is no /dev/neuron*")
     elif instance and not devices:
         yield RULES["driver-missing"].finding(f"{instance.name} has neither /sys/module/neuron nor /dev/neuron*")
-    if instance and instance.family != "trn2" and _installed({"neuronx-distributed-inference": ">=0.9"}):
-        yield RULES["nxdi-needs-trn2"].finding(f"{_versions('neuronx-distributed-inference')} on {instance.name}")
+    if instance and instance.family != "trn2" and _installed({(nxdi := "neuronx-distributed-inference"): ">=0.9"}):
+        fitting = requirements(nxdi, instance=instance)
+        yield RULES["nxdi-needs-trn2"].finding(f"{_versions(nxdi)} on {instance.name}", *fitting)
 
 
 def check_packages(root: Path) -> Iterator[Fact | Finding]:
-    packages = [package_state(dist) for dist in (*NEURON_FLOORS, "vllm", "torch", "triton", "transformers")]
+    instance, vllm = find_instance(root=root), installed_vllm()
+    yield "SDK", str(host_sdk() or "no release that we know")
+    packages = [package_state(dist) for dist in (*PACKAGES, "vllm", "torch", "triton", "transformers")]
     for package in packages:
         yield package.name, package.version or "" if package.state == "installed" else package.state
     if placeholders := [package.name for package in packages if package.state == "placeholder"]:
-        yield RULES["placeholder-package"].finding(", ".join(placeholders), *map(requirement, placeholders))
+        real = requirements(*placeholders, instance=instance)
+        yield RULES["placeholder-package"].finding(", ".join(placeholders), *real)
+    if vllm and _loads_alone(vllm):
+        return
 
     absent = {package.name for package in packages if package.state == "absent"}
-    missing = [_LIBRARIES[0]] if absent.issuperset(_LIBRARIES) else []
+    missing = [usual_library(instance)] if absent >= {loader.library for loader in LOADERS} else []
     if missing := missing + [dist for dist in ("torch-neuronx", "neuronx-cc") if dist in absent]:
-        finding = RULES["toolchain-missing"].finding(f"no {', '.join(missing)}", *map(requirement, missing))
+        finding = RULES["toolchain-missing"].finding(
+            f"no {', '.join(missing)}", *requirements(*missing, instance=instance)
+        )
         yield finding if device_files(root) else replace(finding, severity="warning")  # any machine can convert
 
 
 def check_versions(root: Path) -> Iterator[Fact | Finding]:
     for rule in RULES.values():
-        if rule.id == "vllm-rpc-timeout" and "VLLM_RPC_TIMEOUT" in os.environ:
-            continue
         if versions := next(filter(_installed, rule.versions), None):
-            finding = rule.finding(_versions(*versions))
-            yield replace(finding, severity="warning") if rule.id in _LATENT else finding
-    if os.environ.get("VLLM_NEURON_FRAMEWORK") == _LIBRARIES[0] and _installed({"vllm": ">=0.9,<0.10.2"}):
-        yield RULES["vllm-framework-variable"].finding(f"{_versions('vllm')}, and VLLM_NEURON_FRAMEWORK is set")
-
-    if unmet := [(dist, need) for dist in NEURON_FLOORS for need in _needs(dist) if _is_unmet(need)]:
+            yield _found(rule.id, _versions(*versions))
+    if unmet := [(dist, need) for dist in PACKAGES for need in _needs(dist) if _is_unmet(need)]:
         evidence = "; ".join(f"{_versions(dist)} needs {need}, not {_versions(need.name)}" for dist, need in unmet)
-        yield RULES["version-conflict"].finding(evidence, *dict.fromkeys(str(need) for _, need in unmet))
+        needs = requirements(*(str(need) for _, need in unmet), instance=find_instance(root=root))
+        yield RULES["version-conflict"].finding(evidence, *needs)
+
+
+def check_vllm(root: Path) -> Iterator[Fact | Finding]:
+    if not (vllm := installed_vllm()):
+        return
+    if _loads_alone(vllm):
+        yield "vLLM build", f"{vllm}. {NEEDS_NO_FILES}"
+        return
+    traits, layouts = vllm.era.traits, [loader.layout for loader in LOADERS if installed_version(loader.library)]
+    if vllm.era.loaders:
+        yield "vLLM build", f"{vllm}: --for-vllm {vllm.number} --layout {vllm.era.loader(layouts, os.environ).layout}"
+    faults = {
+        "vllm-rpc-timeout": Trait.TIMES_OUT in traits and "VLLM_RPC_TIMEOUT" not in os.environ,
+        "vllm-needs-ray": Trait.ASKS_FOR_RAY in traits and not installed_version("ray"),
+        "vllm-framework-variable": Trait.CANNOT_BE_STEERED in traits and os.environ.get(FRAMEWORK) == _TNX,
+        "vllm-no-backend": not vllm.era.is_in_tree and layouts and not installed_version(ADD_ON),
+    }
+    yield from (_found(rule, str(vllm)) for rule, is_there in faults.items() if is_there)
+    obstacle = _plugin_obstacle(vllm)
+    yield "vLLM plugin", "would not load" if obstacle else "would load"
+    if obstacle:
+        yield obstacle
 
 
 def check_compiler(root: Path) -> Iterator[Fact | Finding]:
@@ -117,14 +144,6 @@ def check_compiler(root: Path) -> Iterator[Fact | Finding]:
         yield RULES["compiler-broken"].finding(f"the program is neither on PATH nor in {scripts}")
 
 
-def check_plugin(root: Path) -> Iterator[Fact | Finding]:
-    if installed_version("vllm"):
-        obstacle = _plugin_obstacle()
-        yield "vLLM plugin", "would not load" if obstacle else "would load"
-        if obstacle:
-            yield obstacle
-
-
 def check_compile_cache(root: Path) -> Iterator[Fact | Finding]:
     url = sdk_cache_url()
     yield "SDK cache", f"{url} (remote, so not examined)" if "://" in url else url
@@ -139,14 +158,23 @@ CHECKS: tuple[Check, ...] = (
     check_packages,
     check_versions,
     check_compiler,
-    check_plugin,
+    check_vllm,
     check_compile_cache,
 )
 
 
-def _plugin_obstacle() -> Finding | None:
-    if _installed({"vllm": "<0.5.5"}):
-        return RULES["plugin-needs-launcher"].finding(_versions("vllm"))
+def _found(rule: str, evidence: str) -> Finding:
+    finding = RULES[rule].finding(evidence)
+    return replace(finding, severity="warning") if rule in _LATENT else finding
+
+
+def _loads_alone(vllm: Vllm) -> bool:
+    return not vllm.era.loaders and bool(installed_version(ADD_ON))
+
+
+def _plugin_obstacle(vllm: Vllm) -> Finding | None:
+    if Trait.NO_PLUGINS in vllm.era.traits:
+        return RULES["plugin-needs-launcher"].finding(str(vllm))
     entry = next(iter(importlib.metadata.entry_points(group="vllm.general_plugins", name=_PLUGIN)), None)
     if entry is None:
         return RULES["plugin-not-registered"].finding(f"no vllm.general_plugins entry point is named {_PLUGIN}")
@@ -159,9 +187,9 @@ def _plugin_obstacle() -> Finding | None:
 
 
 def _installed(versions: Versions) -> bool:
-    """Whether every one of these packages is as described."""
+    """Whether every one of these packages is as described. vLLM goes by its code, whatever it calls itself."""
     for dist, specifier in versions.items():
-        version = installed_version(dist)
+        version = vllm.upstream if dist == "vllm" and (vllm := installed_vllm()) else installed_version(dist)
         if (version is None) != (specifier is None) or (version and not _meets(version, SpecifierSet(specifier or ""))):
             return False
     return True
@@ -187,7 +215,7 @@ def _needs(dist: str) -> Iterator[Requirement]:
 def _is_unmet(need: Requirement) -> bool:
     """Only for the packages that decide whether the stack starts; `pip check` has the rest."""
     name = need.name.lower().replace("_", "-")
-    if name not in (*NEURON_FLOORS, "vllm", "torch", "torch-xla", "transformers"):
+    if name not in (*PACKAGES, "vllm", "torch", "torch-xla", "transformers"):
         return False
     version = installed_version(name)
     return version is not None and not _meets(version, need.specifier)

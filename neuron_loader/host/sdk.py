@@ -1,12 +1,17 @@
 """The releases of the Neuron SDK, which one a host is on, and install advice that stays within one."""
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from packaging.requirements import Requirement
+
 from neuron_loader.host.instances import Instance, find_instance
-from neuron_loader.host.packages import NEURON_PIP, installed_version, release
-from neuron_loader.host.vllm_eras import installed_vllm, numbered
+from neuron_loader.host.packages import installed_version, release
+from neuron_loader.host.vllm_eras import LOADERS, installed_vllm, numbered
+
+NEURON_PIP = "pip install --extra-index-url https://pip.repos.neuron.amazonaws.com"
 
 # Those that tell most about the release come first.
 PACKAGES = (
@@ -29,6 +34,16 @@ class Sdk:
     """For each package, the leading numbers of its builds. torch-neuronx has one for each torch, the newest last."""
     vllm: tuple[str, ...]
     """What AWS's guides install with it, as `--for-vllm` has them."""
+
+    def __str__(self) -> str:
+        libraries = {loader.library: loader.layout for loader in LOADERS if loader.library in self.versions}
+        parts = [f"{self.release}, for {', '.join(self.families)}"]
+        parts += [f"{name} {self.versions[name][-1]} (--layout {layout})" for name, layout in libraries.items()]
+        parts += [f"vLLM {' or '.join(self.vllm)}"] if self.vllm else []
+        return "; ".join(parts)
+
+    def meets(self, need: Requirement) -> bool:
+        return any(need.specifier.contains(build) for build in self.versions.get(need.name, ()))
 
     def has(self, dist: str, version: str) -> bool:
         return any(release(version)[: len(release(build))] == release(build) for build in self.versions.get(dist, ()))
@@ -74,29 +89,41 @@ _RECOMMENDED = (2, 28)
 
 def host_sdk() -> Sdk | None:
     """The release that the installed Neuron packages are from, or None if they do not say."""
-    return _likeliest(SDKS) if any(_having(SDKS, dist) for dist in PACKAGES) else None
+    return _likeliest(SDKS) if any(map(_having, PACKAGES)) else None
 
 
-def sdk_for(dists: Sequence[str], instance: Instance | None) -> Sdk:
-    """The release to install these from: the host's own, unless it lacks one or has left the instance behind."""
-    sdks: Sequence[Sdk] = [sdk for sdk in SDKS if instance is None or instance.family in sdk.families]
-    for dist in sorted(dists, key=PACKAGES.index):
-        sdks = [sdk for sdk in sdks if dist in sdk.versions] or sdks
+def sdk_for(needs: Sequence[Requirement], instance: Instance | None) -> Sdk:
+    """The release to install from: the host's own, unless it cannot meet a need or has left the instance behind."""
+    sdks = [sdk for sdk in SDKS if instance is None or instance.family in sdk.families]
+    for need in needs:
+        sdks = [sdk for sdk in sdks if sdk.meets(need)] or sdks
     return _likeliest(sdks)
 
 
-def requirements(*dists: str, instance: Instance | None = None) -> list[str]:
-    """How to ask pip for these, and for any installed Neuron package that must move to go with them.
+def requirements(*wanted: str, instance: Instance | None = None) -> list[str]:
+    """How to ask pip for these from one release, and for any installed Neuron package that must move with them.
 
     Unpinned, pip would take PyPI's empty placeholders, or an NxD Inference that no longer runs on Inf2.
     """
-    sdk = sdk_for(dists, instance or find_instance())
-    strays = [dist for dist in PACKAGES if (version := installed_version(dist)) and not sdk.has(dist, version)]
-    return [sdk.requirement(dist) for dist in dict.fromkeys([*dists, *strays]) if dist in sdk.versions]
+    needs = [Requirement(text) for text in wanted]
+    sdk = sdk_for(needs, instance or find_instance())
+    pinned = [sdk.requirement(need.name) if need.name in sdk.versions else str(need) for need in needs]
+    if any(need.name in sdk.versions for need in needs):
+        strays = (dist for dist in sdk.versions if installed_version(dist) and sdk not in _having(dist))
+        pinned += map(sdk.requirement, strays)
+    return list(dict.fromkeys(pinned))
 
 
-def install_command(*dists: str) -> str:
-    return f"{NEURON_PIP} {shlex.join(requirements(*dists))}"
+def usual_library(instance: Instance | None = None) -> str:
+    """The library to install where there is none: the one that vLLM would use, or else the oldest of the SDK's."""
+    if (vllm := installed_vllm()) and vllm.era.loaders:
+        return vllm.era.loader((), os.environ).library
+    sdk = sdk_for((), instance or find_instance())
+    return next((loader.library for loader in LOADERS if loader.library in sdk.versions), LOADERS[-1].library)
+
+
+def install_command(*wanted: str) -> str:
+    return f"{NEURON_PIP} {shlex.join(requirements(*wanted))}"
 
 
 def _likeliest(sdks: Sequence[Sdk]) -> Sdk:
@@ -108,7 +135,7 @@ def _likeliest(sdks: Sequence[Sdk]) -> Sdk:
 
 def _clues() -> Iterator[list[Sdk]]:
     for dist in PACKAGES:
-        yield _having(SDKS, dist)
+        yield _having(dist)
     if vllm := installed_vllm():
         yield [sdk for sdk in SDKS if any(loader.library in sdk.versions for loader in vllm.era.loaders)]
         if vllm.era.fork_of or not vllm.era.is_in_tree:
@@ -118,6 +145,6 @@ def _clues() -> Iterator[list[Sdk]]:
         yield [sdk for sdk in SDKS if torch in (release(build)[:2] for build in sdk.versions.get("torch-neuronx", ()))]
 
 
-def _having(sdks: Sequence[Sdk], dist: str) -> list[Sdk]:
+def _having(dist: str) -> list[Sdk]:
     version = installed_version(dist)
-    return [sdk for sdk in sdks if version and sdk.has(dist, version)]
+    return [sdk for sdk in SDKS if version and sdk.has(dist, version)]

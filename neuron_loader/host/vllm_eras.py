@@ -170,7 +170,7 @@ def installed_vllm() -> Vllm | None:
     if not (version := renamed or installed_version("vllm")):
         return None
     claimed = _era_of(version)
-    if candidates := _eras_by_modules():
+    if candidates := _eras_by_modules(claimed):
         candidates = [era for era in candidates if renamed and era.fork_of][::-1] or candidates
         if claimed not in candidates:
             return Vllm(candidates[0].since, candidates[0], version)
@@ -183,7 +183,7 @@ def _era_of(number: str) -> Era | None:
     return next((era for era in ERAS[::-1] if bool(era.fork_of) == is_fork and numbers >= release(era.since)), None)
 
 
-def _eras_by_modules() -> list[Era]:
+def _eras_by_modules(claimed: Era | None) -> list[Era]:
     """The eras that the modules cannot tell apart, likeliest first. The loaders narrow it down, and then the marks."""
     present = {loader for loader in LOADERS if has_module(loader.module)}
     present = present - {_OUT_OF_TREE} or present
@@ -193,4 +193,4 @@ def _eras_by_modules() -> list[Era]:
         return [era for era in marked if era.mark == newest.mark]
     if not present:  # from 0.10.2 on, vLLM alone has no Neuron back end
         return [era for era in ERAS if has_module("vllm.v1") and set(era.loaders) <= {_OUT_OF_TREE}]
-    return sorted(alike, key=lambda era: era.mark is not None)
+    return [era for era in alike if era == claimed] or [era for era in alike if not era.mark]

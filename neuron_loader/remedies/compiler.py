@@ -3,8 +3,7 @@
 import re
 
 from neuron_loader.errors import InputError, ResourceError, ToolchainError
-from neuron_loader.host.packages import install_command
-from neuron_loader.remedies.rule import PLAN, PREPARE, Rule
+from neuron_loader.remedies.rule import INSTALL, PLAN, PREPARE, Rule, pinned
 
 DEFAULT_SDK_CACHE = "/var/tmp/neuron-compile-cache"
 
@@ -31,7 +30,9 @@ TABLE = (
         subjects=lambda evidence: ["ENVIRONMENT/bin"],
         raises=ToolchainError,
     ),
-    Rule("compiler-broken", "neuronx-cc does not start.", f"{install_command('neuronx-cc')} --force-reinstall"),
+    Rule(
+        "compiler-broken", "neuronx-cc does not start.", f"{INSTALL} --force-reinstall", subjects=pinned("neuronx-cc")
+    ),
     Rule(
         "compiler-needs-libxml2",
         "The compiler needs a system library that this image lacks.",
@@ -130,9 +131,10 @@ TABLE = (
     ),
     Rule(
         "compiler-internal-error",
-        "The compiler met a bug of its own. Upgrade it, or try another --tp, length or batch size; "
+        "The compiler met a bug of its own. Take its last patch, or try another SDK, --tp, length or batch size; "
         "if it stays, report it to AWS with the compiler's log.",
-        f"{install_command('neuronx-cc')} --upgrade",
+        f"{INSTALL} --upgrade",
+        subjects=pinned("neuronx-cc"),
         texts=(
             "Internal tensorizer error",
             r"NCC_I[A-Z]{2,4}\d{3}\b",

@@ -3,34 +3,33 @@
 import re
 
 from neuron_loader.errors import ToolchainError
-from neuron_loader.host.packages import NEURON_FLOORS, NEURON_PIP, install_command, requirement
-from neuron_loader.remedies.rule import Rule
+from neuron_loader.host.sdk import PACKAGES, requirements, usual_library
+from neuron_loader.remedies.rule import INSTALL, Rule, pinned
 
-_TOOLCHAIN = ("transformers-neuronx", "torch-neuronx", "neuronx-cc")
-_DISTRIBUTIONS = {"neuronxcc" if dist == "neuronx-cc" else dist.replace("-", "_"): dist for dist in NEURON_FLOORS}
+_DISTRIBUTIONS = {"neuronxcc" if dist == "neuronx-cc" else dist.replace("-", "_"): dist for dist in PACKAGES}
 _MODULE = rf"({'|'.join(_DISTRIBUTIONS)})"
 _PROGRAM = r"(?:libneuronpjrt-path|neuron[-_](?:ls|top|monitor|profile|parallel_compile))"
 _NO_MODULE = r"NotFoundError: No module named\W+"
 
 
 def _missing(evidence: str) -> list[str]:
-    return [requirement(_DISTRIBUTIONS[module]) for module in re.findall(rf"named\W+{_MODULE}\b", evidence)]
+    return requirements(*(_DISTRIBUTIONS[module] for module in re.findall(rf"named\W+{_MODULE}\b", evidence)))
 
 
 TABLE = (
     Rule(
         "placeholder-package",
         "A Neuron package is the empty placeholder from PyPI. The real one is on AWS's index.",
-        f"{NEURON_PIP} {{subjects}}",
+        INSTALL,
         texts=("WRONG PACKAGE",),
-        subjects=lambda evidence: [requirement(dist) for dist in _TOOLCHAIN],
+        subjects=lambda evidence: requirements(usual_library(), "torch-neuronx", "neuronx-cc"),
         raises=ToolchainError,
     ),
     Rule(
         "toolchain-missing",
         "Part of the Neuron toolchain is not installed in this environment. "
         "Weights can be converted, but not compiled or loaded.",
-        f"{NEURON_PIP} {{subjects}}",
+        INSTALL,
         texts=(rf"{_NO_MODULE}{_MODULE}(?![\w.])",),
         subjects=_missing,
         raises=ToolchainError,
@@ -38,13 +37,14 @@ TABLE = (
     Rule(
         "version-conflict",
         "A Neuron package needs another version of a package than the one that is installed.",
-        f"{NEURON_PIP} {{subjects}}",
+        INSTALL,
     ),
     Rule(
         "mixed-releases",
         "The Neuron packages come from different SDK releases, or torch was replaced under them. Install the model "
         "library, torch-neuronx, libneuronxla and the compiler from one release.",
-        f"{install_command('torch-neuronx', 'libneuronxla', 'neuronx-cc')} --upgrade",
+        f"{INSTALL} --upgrade",
+        subjects=pinned("torch-neuronx", "libneuronxla", "neuronx-cc"),
         texts=(
             rf"cannot import name\W+\w+\W+from\W+(?:{_MODULE}|torch_xla)\b",
             rf"{_NO_MODULE}(?:{_MODULE}\.\w|torch_xla\b)",
@@ -85,7 +85,8 @@ TABLE = (
         "numpy-mismatch",
         "A compiled package was built for another NumPy than the one installed. Reinstalling the compiler "
         "puts back the NumPy that its release pins.",
-        f"{install_command('neuronx-cc')} --force-reinstall",
+        f"{INSTALL} --force-reinstall",
+        subjects=pinned("neuronx-cc"),
         texts=("compiled against A[PB]I version", r"numpy\.dtype size changed", r"compiled using NumPy 1\.x cannot"),
         raises=ToolchainError,
     ),
@@ -97,21 +98,23 @@ TABLE = (
     ),
     Rule(
         "nxd-needs-torchrun",
-        "Older releases of neuronx-distributed read a variable of torchrun's at tp 4. Upgrade it, or use tp 2 or 8.",
-        f"{install_command('neuronx-distributed')} --upgrade",
+        "Older releases of NxD read a variable of torchrun's at tp 4. Use a newer SDK, or tp 2 or 8.",
+        f"{INSTALL} --upgrade",
+        subjects=pinned("neuronx-distributed>=0.17"),
         texts=(r"KeyError\W+LOCAL_WORLD_SIZE",),
         raises=ToolchainError,
     ),
     Rule(
         "tnx-unsupported",
         "neuron-loader compiles and loads with transformers-neuronx 0.10 to 0.13 only.",
-        f"{NEURON_PIP} 'transformers-neuronx>=0.10,<0.14'",
+        INSTALL,
+        subjects=pinned("transformers-neuronx"),
         versions=({"transformers-neuronx": "<0.10"}, {"transformers-neuronx": ">=0.14"}),
     ),
     Rule(
         "nxdi-needs-trn2",
         "From 0.9 (SDK 2.29) AWS supports NxD Inference only on Trn2 and newer.",
-        f"{NEURON_PIP} 'neuronx-distributed-inference==0.8.*'",
+        INSTALL,
         severity="warning",
     ),
 )

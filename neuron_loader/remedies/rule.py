@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from neuron_loader.errors import NeuronLoaderError
+from neuron_loader.host.sdk import NEURON_PIP, requirements
 from neuron_loader.terminal import printable
 
 Severity = Literal["problem", "warning"]
@@ -15,6 +16,12 @@ Versions = Mapping[str, str | None]
 PREPARE = "neuron-prep {model} --tp {tp}"
 SERVE = "neuron-prep serve {model} --tp {tp}"
 PLAN = "neuron-prep plan {model} --tp {tp}"
+INSTALL = f"{NEURON_PIP} {{subjects}}"
+
+
+def pinned(*dists: str) -> Callable[[str], Sequence[str]]:
+    """Subjects for INSTALL: these packages, from the release of the SDK that suits the host."""
+    return lambda evidence: requirements(*dists)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Rule:
     """Regular expressions that give it away in a log. A space stands for any white space, as pasted text wraps.
     Each starts with plain words that every match holds, by which most of a log is passed over."""
     subjects: Callable[[str], Sequence[str]] = lambda evidence: ()
-    """What is at fault, from a log's line."""
+    """What is at fault, from the evidence, where whoever found it does not say."""
     versions: tuple[Versions, ...] = ()
     """Sets of installed packages that bring it about."""
     severity: Severity = "problem"
@@ -53,5 +60,6 @@ class Rule:
     def finding(
         self, evidence: str, *subjects: object, line: int | None = None, model: str = "MODEL", tp: str = "N"
     ) -> Finding:
-        fix = self.fix.format(model=shlex.quote(model), tp=tp, subjects=shlex.join(map(str, subjects)))
+        named = shlex.join(map(str, subjects or self.subjects(evidence)))
+        fix = self.fix.format(model=shlex.quote(model), tp=tp, subjects=named)
         return Finding(self.id, self.severity, self.cause, printable(evidence), printable(fix), line)

@@ -1,7 +1,6 @@
 """vLLM, and our plugin for it."""
 
-from neuron_loader.host.packages import install_command
-from neuron_loader.remedies.rule import SERVE, Rule
+from neuron_loader.remedies.rule import INSTALL, SERVE, Rule, pinned
 
 _GOOD_VLLM = "VLLM_TARGET_DEVICE=neuron pip install --no-binary vllm --no-build-isolation --no-deps vllm==0.6.6.post1"
 
@@ -39,7 +38,6 @@ TABLE = (
         "vLLM 0.6.2 and 0.6.3 give up on the engine when one step takes 30 seconds.",
         "export VLLM_RPC_TIMEOUT=100000",
         texts=("Engine loop has died", "No heartbeat received from MQLLMEngine"),
-        versions=({"vllm": ">=0.6.2,<0.6.4"},),
         symptom=True,
     ),
     Rule(
@@ -59,12 +57,9 @@ TABLE = (
         "vllm-no-backend",
         "vLLM found no Neuron back end. From 0.10.2 that is the vllm-neuron package, in a version to match; "
         "before, a placeholder in place of a Neuron package has this effect. Run `neuron-prep doctor` on that host.",
-        install_command("vllm-neuron"),
+        INSTALL,
         texts=("Failed to infer device type",),
-        versions=tuple(
-            {"vllm": ">=0.10.2", "vllm-neuron": None, library: ""}
-            for library in ("transformers-neuronx", "neuronx-distributed-inference")
-        ),
+        subjects=pinned("vllm-neuron"),
         symptom=True,
     ),
     Rule(
@@ -72,7 +67,6 @@ TABLE = (
         "vLLM 0.5.0 to 0.6.0 ask for Ray above tp 1, although Neuron runs all ranks in one process.",
         f"{SERVE} -- --distributed-executor-backend mp",
         texts=("Unable to load Ray",),
-        versions=({"vllm": ">=0.5.0,<0.6.1", "ray": None},),
     ),
     Rule(
         "vllm-cache-operations",

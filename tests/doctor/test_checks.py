@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -154,6 +155,7 @@ def test_every_rule_is_tested_and_documented():
         lambda host: (host.having(vllm="0.6.2", triton="2.2.0"), host.env(VLLM_RPC_TIMEOUT=100000)),
         lambda host: host.having(vllm="0.11.0", vllm_neuron="0.2.0", torch="2.8.0"),
         lambda host: host.metadata.update({"torch-neuronx": {"requires": ["torch==2.1.*", "vllm<0.1; extra=='x'"]}}),
+        lambda host: host.having(vllm="2.24.0.0+neuron219", torch="2.6.0"),
         lambda host: host.lock(age=5),
         lambda host: (write(host.entry / "model.log"), write(host.entry / "model.done")),
         lambda host: host.env(VLLM_PLUGINS="other,neuron_loader"),
@@ -163,6 +165,56 @@ def test_every_rule_is_tested_and_documented():
 def test_near_misses_are_not_reported(host, harmless):
     harmless(host)
     assert host.examine().findings == ()
+
+
+def sound_but(host, **versions):
+    host.versions = {}
+    host.having(**versions)
+    return host.examine()
+
+
+@pytest.mark.parametrize(
+    ("versions", "sdk", "advice"),
+    [
+        ({}, "no release", "neuronx-distributed-inference==0.8.* torch-neuronx==2.9.0.2.12.* neuronx-cc==2.23.*"),
+        (
+            {"neuronx_cc": "2.19.8089.0", "torch": "2.6.0"},
+            "2.24,",
+            "transformers-neuronx==0.13.* torch-neuronx==2.6.0.2.8.*",
+        ),
+        (
+            {"vllm": "2.24.0.0"},
+            "no release",
+            "neuronx-distributed-inference==0.4.* torch-neuronx==2.7.0.2.8.* neuronx-cc==2.19.*",
+        ),
+        (  # An SDK that has left Inf2 behind.
+            {"neuronx_cc": "2.25.3371.0", "torch_neuronx": "2.9.0.2.14.27725"},
+            "2.30, for trn2;",
+            "neuronx-distributed-inference==0.8.* neuronx-cc==2.23.* torch-neuronx==2.9.0.2.12.*",
+        ),
+    ],
+)
+def test_the_host_s_sdk_is_named_and_advice_stays_within_one(host, versions, sdk, advice):
+    diagnosis = sound_but(host, **versions)
+    [finding] = diagnosis.findings
+    assert diagnosis.facts["SDK"].startswith(sdk)
+    assert shlex.split(finding.fix)[4:] == advice.split()
+
+
+def test_following_the_advice_for_a_bare_host_leaves_nothing_to_find(host):
+    [finding] = sound_but(host).findings
+    pins = dict(pin.removesuffix(".*").split("==") for pin in shlex.split(finding.fix)[4:])
+    diagnosis = sound_but(host, **pins)
+    assert diagnosis.findings == ()
+    assert diagnosis.facts["SDK"] == (
+        "2.28, for inf2, trn1, trn2; neuronx-distributed-inference 0.8 (--layout nxdi); vLLM 0.13"
+    )
+
+
+def test_a_vllm_neuron_that_needs_no_library_is_not_told_to_get_one(host):
+    diagnosis = sound_but(host, vllm="0.24.0", vllm_neuron="0.24.0.1.1.0", neuronx_cc="2.27.5334.0")
+    assert diagnosis.findings == ()
+    assert "load none of neuron-loader's files" in diagnosis.facts["vLLM build"]
 
 
 def test_an_old_lock_is_left_alone_while_a_compiler_runs(host):

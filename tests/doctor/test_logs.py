@@ -118,7 +118,7 @@ def test_an_engine_that_vanished_while_loading_was_killed():
 @pytest.mark.parametrize(
     ("rule", "ending"),
     [
-        ("toolchain-missing", " 'torch-neuronx>=1.13'"),
+        ("toolchain-missing", " 'torch-neuronx==2.9.0.2.12.*'"),
         ("system-library-missing", " libpython3.10"),
         ("device-denied", "3"),
     ],

@@ -29,6 +29,8 @@ def real_vllm(environments, tmp_path):
     """Makes a `Vllm` of a version, with these import paths and variables."""
 
     def make(version, *paths, **variables):
+        if version not in os.environ.get("TEST_VLLM_RELEASES", version).split():
+            pytest.skip(f"vLLM {version} is left to scripts/check-vllm --all")
         assert (environments / version).is_dir(), f"Run scripts/install-vllm {version} {environments / version}"
         return Vllm(environments / version, tmp_path, paths, **variables)
 

@@ -10,6 +10,8 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tests.doubles import tnx
+
 # With `--model`, the two command lines that were reported killed on an inf2.xlarge.
 KILLED_ARGUMENTS = {
     "0.4.2": ["--device=neuron", "--tensor-parallel-size=2", "--gpu-memory-utilization=0.9", "--enforce-eager"],
@@ -22,6 +24,8 @@ KILLED_ARGUMENTS = {
     ],
 }
 CHECKOUT = Path(__file__).parents[2]
+SHAPES = ["--max-num-seqs", "4", "--max-model-len", "2048", "--swap-space", "0"]
+COMPILER = {"PATH": tnx.environment()["PATH"]}
 START_SECONDS = 300
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -53,6 +57,9 @@ class Vllm:
             "PATH": os.pathsep.join([str(programs), self.variables["PATH"]]),
             "PYTHONPATH": os.pathsep.join(map(str, [CHECKOUT, *paths])),
             "NEURON_LOADER_CACHE": str(scratch / "cache"),
+            # Compiling vLLM and torch afresh would take most of every start.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(environment.parent / "bytecode"),
             "VLLM_CACHE_ROOT": str(scratch / "vllm"),
         }
 
@@ -108,6 +115,7 @@ def complete(model, prompts, tokens):
     try:
         choices = json.loads(_fetch("/v1/completions", json.dumps(body).encode()))["choices"]
     except urllib.error.HTTPError as error:
+        time.sleep(2)  # the server logs its traceback after it has answered
         raise AssertionError(error.read().decode()) from error
     return [choice["text"] for choice in sorted(choices, key=lambda choice: choice["index"])]
 

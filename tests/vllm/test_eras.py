@@ -7,6 +7,7 @@ import pytest
 import neuron_loader
 from neuron_loader import InputError, UnsupportedError
 from neuron_loader.host.vllm_eras import installed_vllm
+from tests.doubles.vllm import write_metadata
 
 NXDI = {"neuronx_distributed_inference": "0.8"}
 BOTH = {"transformers_neuronx": "0.13", **NXDI}
@@ -39,11 +40,18 @@ def test_the_modules_outrank_the_version(install, modules, version, number):
     assert "vllm" not in sys.modules
 
 
-def test_aws_s_images_install_it_under_another_name(install, tmp_path):
-    install("0.9.0")
-    (metadata := tmp_path / "site" / "vllm_neuronx-0.9.0.dev0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: vllm-neuronx\nVersion: 0.9.0.dev0+neuron225\n")
-    assert str(installed_vllm()) == "vLLM 0.9.0.dev0+neuron225 (AWS's build 2.25, from 0.9.0)"
+@pytest.mark.parametrize(
+    ("modules", "version", "build"),
+    [
+        ("neuron-2.22", "0.7.2.dev0", "2.22, from 0.7.2"),
+        ("neuron-2.24", "0.7.2.dev0", "2.24, from 0.7.2"),
+        ("0.9.0", "0.9.0.dev0+neuron225", "2.25, from 0.9.0"),
+    ],
+)
+def test_aws_s_images_install_it_under_another_name(install, tmp_path, modules, version, build):
+    install(modules)
+    write_metadata(tmp_path / "site", "vllm-neuronx", version)
+    assert str(installed_vllm()) == f"vLLM {version} (AWS's build {build})"
 
 
 def planned(checkpoint, **options):

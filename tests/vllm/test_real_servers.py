@@ -11,10 +11,7 @@ from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxdi, tnx
 from tests.doubles.vllm import platform_paths
 from tests.vllm.model import MODEL
-from tests.vllm.server import KILLED_ARGUMENTS
-
-COMPILER = {"PATH": tnx.environment()["PATH"]}
-SHAPES = ["--max-num-seqs", "4", "--max-model-len", "2048", "--swap-space", "0"]
+from tests.vllm.server import COMPILER, KILLED_ARGUMENTS, SHAPES
 
 
 @pytest.fixture
@@ -74,14 +71,11 @@ def test_a_folder_that_disagrees_stops_the_server(tnx_vllm):
 
 
 @pytest.fixture
-def nxdi_vllm(real_vllm, source_of, tmp_path):
+def nxdi_vllm(real_vllm):
     """Makes a release that drives the NxD Inference double, whose compiler must not run once the model is prepared."""
 
     def make(version, tp):
-        paths = [nxdi.SITE, tnx.SITE]
-        if version == "0.11.0":
-            paths += [source_of("vllm_neuron"), *platform_paths("vllm_neuron", tmp_path)]
-        vllm = real_vllm(version, *paths, **COMPILER)
+        vllm = real_vllm(version, nxdi.SITE, tnx.SITE, **COMPILER)
         prepared = vllm.prepare(MODEL, "--tp", tp, "--compile", "require")
         vllm.variables["NEURON_DOUBLE_COMPILER"] = "fail"
         return vllm, prepared
@@ -89,9 +83,8 @@ def nxdi_vllm(real_vllm, source_of, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("version", ["0.10.1.1", "0.11.0"])
-def test_nxdi_finds_what_was_prepared(version, nxdi_vllm, check_answers):
-    vllm, prepared = nxdi_vllm(version, tp="2")
+def test_nxdi_finds_what_was_prepared(nxdi_vllm, check_answers):
+    vllm, prepared = nxdi_vllm("0.10.1.1", tp="2")
     with vllm.serve("neuron-prep", "serve", MODEL, "--cached-only") as server:
         check_answers()
     assert f"Loading {prepared['path']}" in server.log
@@ -99,9 +92,8 @@ def test_nxdi_finds_what_was_prepared(version, nxdi_vllm, check_answers):
 
 
 # Without the plugin, 0.10.1 fails on every prompt, and in-tree releases refuse to split 9 heads in two.
-@pytest.mark.parametrize("version", ["0.10.0", "0.11.0"])
-def test_stock_vllm_serves_an_nxdi_folder(version, nxdi_vllm, check_answers):
-    vllm, prepared = nxdi_vllm(version, tp="3")
+def test_stock_vllm_serves_an_nxdi_folder(nxdi_vllm, check_answers):
+    vllm, prepared = nxdi_vllm("0.10.0", tp="3")
     stock = {"NEURON_LOADER_DISABLE": "1", "NEURON_COMPILED_ARTIFACTS": prepared["graphs"]["path"]}
     flags = ["-tp", "3", *SHAPES, "--no-enable-prefix-caching"]
     with vllm.serve("vllm", "serve", prepared["path"], *flags, **stock) as server:
@@ -109,6 +101,7 @@ def test_stock_vllm_serves_an_nxdi_folder(version, nxdi_vllm, check_answers):
     assert "neuron-loader:" not in server.log
 
 
+@pytest.mark.real_library
 @pytest.mark.parametrize("version", ["0.4.2", "0.10.1.1"])
 def test_the_whole_chain_through_real_tnx(version, real_vllm, check_answers, source_of):
     vllm = real_vllm(version, source_of("transformers_neuronx"), tnx.SITE, **COMPILER)

@@ -23,3 +23,4 @@ for _family, _cls in CLASSES.items():
 _add_module("mllama")
 _add_module("mllama.utils", create_vision_mask=None)
 _add_module("mllama.aspect_ratio_utils", get_all_supported_aspect_ratios=None)
+_add_module("mllama.image_transform", custom_image_preprocessing=None)

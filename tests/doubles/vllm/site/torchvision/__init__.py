@@ -1,0 +1,3 @@
+"""AWS's builds import this whatever the model, and use it only for images."""
+
+transforms = None
