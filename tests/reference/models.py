@@ -15,6 +15,7 @@ _SMALL = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 6, 
 _SIZES = {
     "gpt2": {"n_embd": 48, "n_head": 6},
     "mixtral": {**_SMALL, "num_local_experts": 4},
+    "phi3": {**_SMALL, "pad_token_id": 0, "eos_token_id": 2},
     "qwen3": {**_SMALL, "head_dim": 16},
     "qwen3_moe": {**_SMALL, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
     | {"norm_topk_prob": True, "head_dim": 8},

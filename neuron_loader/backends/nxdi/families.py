@@ -12,6 +12,7 @@ SUPPORTED = {
     ),
     "mistral": Support("NeuronMistralForCausalLM", {**_ANY_ACTIVATION, "sliding_window": None}, runs_as=("llama",)),
     "mixtral": Support("NeuronMixtralForCausalLM", _ANY_ACTIVATION),
+    "phi3": Support(runs_as=("llama", "mistral")),
     "qwen2": Support("NeuronQwen2ForCausalLM", _ANY_ACTIVATION),
     "qwen3": Support("NeuronQwen3ForCausalLM", _ANY_HEAD_SIZE),
     "qwen3_moe": Support("NeuronQwen3MoeForCausalLM", _ANY_HEAD_SIZE),

@@ -12,6 +12,7 @@ SUPPORTED = {
         "MistralForSampling", {"rope_scaling": ("linear",), "sliding_window": None}, _PARTLY_ROTARY, runs_as=("llama",)
     ),
     "mixtral": Support("MixtralForSampling", misreads=_PARTLY_ROTARY),
+    "phi3": Support(runs_as=("llama", "mistral")),
     "gpt2": Support("GPT2ForSamplingWithContextBroadcasting"),
     "opt": Support("OPTForSampling", {"activation_function": ("gelu_new", "silu")}),
     "bloom": Support("BloomForSampling"),
