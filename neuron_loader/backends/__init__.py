@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxdi.backend import Nxdi
 from neuron_loader.backends.tnx.backend import Tnx
+from neuron_loader.checkpoint.computed.place import rounded_to
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families.config import Architecture
@@ -37,7 +38,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
         layouts = " or ".join(f"--layout {each.name}" for each in able_backends(checkpoint.config))
         remedy = f"Use {layouts}." if layouts else "No layout of ours runs that exactly; choose a model without it."
         raise UnsupportedError(f"{checkpoint.name}: {cause}.", remedy)
-    plan = backend.plan(checkpoint, settings)
+    plan = backend.plan(rounded_to(checkpoint, settings.dtype.upper()), settings)
     require_sound(plan, settings.tp)
     return replace(plan, warnings=(*doubts(checkpoint.config), *plan.warnings))
 
