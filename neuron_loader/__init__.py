@@ -17,6 +17,16 @@ from neuron_loader.errors import (
 from neuron_loader.events import Event
 
 if TYPE_CHECKING:
+    from neuron_loader.api.cache import (
+        CacheItem,
+        Listing,
+        Pruned,
+        Transferred,
+        list_cache,
+        prune_cache,
+        pull_cache,
+        push_cache,
+    )
     from neuron_loader.api.compile import Compiled, compile
     from neuron_loader.api.forecast import Forecast
     from neuron_loader.api.generate import Generated, generate
@@ -29,29 +39,45 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CacheItem",
     "Compiled",
     "Event",
     "Forecast",
     "Generated",
     "InputError",
+    "Listing",
     "MismatchError",
     "NeuronLoaderError",
     "Prepared",
+    "Pruned",
     "ResourceError",
     "ToolchainError",
+    "Transferred",
     "UnsupportedError",
     "VerificationError",
     "Verified",
     "compile",
     "generate",
     "iter_tensors",
+    "list_cache",
     "load",
     "plan",
     "prepare",
+    "prune_cache",
+    "pull_cache",
+    "push_cache",
     "verify",
 ]
 
 _HOMES = {
+    "CacheItem": "cache",
+    "list_cache": "cache",
+    "Listing": "cache",
+    "prune_cache": "cache",
+    "Pruned": "cache",
+    "pull_cache": "cache",
+    "push_cache": "cache",
+    "Transferred": "cache",
     "compile": "compile",
     "Compiled": "compile",
     "Forecast": "forecast",

@@ -42,6 +42,19 @@ def warn(progress: Progress | None, message: str) -> None:
         logging.getLogger("neuron_loader").warning(printable(message))
 
 
+def counter(progress: Progress | None, stage: str, total: int) -> Callable[[int], None]:
+    """A function to call with each count of bytes that the stage has done."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress and count:
+            progress(Event("progress", stage, done, total))
+
+    return advance
+
+
 class Meter:
     """Puts progress events into words, with the rate and time left since their stage began."""
 

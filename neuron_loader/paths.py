@@ -1,5 +1,6 @@
 """Paths: where the cache is, how its entries are named and marked as used, and which names are safe to join."""
 
+import errno
 import hashlib
 import json
 import os
@@ -8,10 +9,20 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, made absolute. A `~` that stands for no known home is an OSError."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise FileNotFoundError(
+            errno.ENOENT, "HOME is not set, and the user has no home folder", os.fspath(path)
+        ) from None
+
+
 def cache_root() -> Path:
     if chosen := os.environ.get("NEURON_LOADER_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "neuron-loader"
+        return user_path(chosen)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "neuron-loader"
 
 
 def weights_dir() -> Path:

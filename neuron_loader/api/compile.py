@@ -12,13 +12,11 @@ from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.memory import available_memory
-from neuron_loader.paths import mark_used
 from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options
 from neuron_loader.settings import Settings
-from neuron_loader.store.locks import in_use
-from neuron_loader.store.manifest import Folder, open_folder
+from neuron_loader.store.manifest import Folder, open_folder, reading
 from neuron_loader.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -60,8 +58,7 @@ def compile_folder(
 ) -> Compiled:
     """`compile`, for exactly these settings."""
     request = make_request(folder, settings, compile_memory, cached_only, progress)
-    with in_use(folder.path):
-        mark_used(folder.path)
+    with reading(folder):
         return BACKENDS[settings.layout].compile(request)
 
 

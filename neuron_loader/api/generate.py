@@ -14,7 +14,7 @@ from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_er
 from neuron_loader.events import Event, Progress, note
 from neuron_loader.reference.model import Model
 from neuron_loader.reference.text import as_chat, continuation, end_tokens, open_tokenizer
-from neuron_loader.store.locks import in_use
+from neuron_loader.store.manifest import open_folder, reading
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,11 @@ def generate(
         raise InputError(f"--max-new-tokens is {max_new_tokens}.", "Ask for at least 1.")
     if any("\ud800" <= char <= "\udfff" for char in prompt):
         raise InputError("--prompt is not valid UTF-8.", "Convert it from its encoding first.")
-    folder, progress = Path(path).expanduser(), progress or notebook_progress()
+    progress = progress or notebook_progress()
     with explaining_os_errors():
-        model = open_model(folder)
-        with in_use(folder):
+        opened = open_folder(path)
+        with reading(opened):
+            folder, model = opened.path, open_model(opened.path)
             tokenizer, ends = open_tokenizer(folder), end_tokens(folder)
             # A chat template writes its own special tokens.
             prompt_ids = tokenizer.encode(as_chat(folder, prompt) if chat else prompt, add_special_tokens=not chat).ids

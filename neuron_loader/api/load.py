@@ -12,13 +12,11 @@ from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import explaining_os_errors
 from neuron_loader.events import Progress
-from neuron_loader.paths import mark_used
 from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Settings
-from neuron_loader.store.locks import in_use
-from neuron_loader.store.manifest import Folder, is_prepared, open_folder
+from neuron_loader.store.manifest import Folder, is_prepared, open_folder, reading
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,6 +70,5 @@ def load_folder(
     progress: Progress | None = None,
 ) -> Any:
     """`load`, for exactly these settings."""
-    with in_use(folder.path):
-        mark_used(folder.path)
+    with reading(folder):
         return BACKENDS[settings.layout].load(make_request(folder, settings, compile_memory, cached_only, progress))

@@ -169,8 +169,8 @@ def memorise(identity: str, facts: Mapping[str, Any]) -> None:
 
 
 def recall(identity: str) -> dict[str, Any] | None:
-    path = headers_dir() / f"{key_of(identity)}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
+        path = headers_dir() / f"{key_of(identity)}.json"
         memo = json.loads(path.read_bytes())
         if memo["format_version"] == _MEMO_VERSION and memo["checksum"] == key_of(memo["facts"]):
             mark_used(path)

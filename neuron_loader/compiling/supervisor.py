@@ -19,9 +19,9 @@ from neuron_loader.compiling import guard
 from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainError
 from neuron_loader.events import Event, Progress
 from neuron_loader.host.memory import available_memory
-from neuron_loader.paths import logs_dir
 from neuron_loader.remedies.explain import remedy_for_log
 from neuron_loader.store.entries import Usage
+from neuron_loader.store.logs import new_log
 from neuron_loader.units import KiB, MiB, format_size
 
 T = TypeVar("T")
@@ -167,8 +167,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _keep_log(output: Path, job: Job) -> Path:
-    kept = logs_dir() / f"{re.sub(r'[^a-z0-9]+', '-', job.title.lower())}-{time.strftime('%Y%m%dT%H%M%S')}.log"
-    kept.parent.mkdir(parents=True, exist_ok=True)
+    kept = new_log(job.title)
     with kept.open("ab") as log:
         for path in (*job.scratch.rglob(_COMPILER_LOG), output):
             with path.open("rb") as part:

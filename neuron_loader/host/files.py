@@ -1,5 +1,6 @@
 """Looking at files and folders of the host that may be absent or closed to us."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
 
 
-def free_disk(path: Path) -> int:
-    """Free bytes on the disk where `path` is, or would be made."""
-    return shutil.disk_usage(nearest_existing(path)).free
+def free_disk(path: Path) -> float:
+    """Free bytes on the disk where `path` is, or would be made. One that reports no size at all has no end."""
+    usage = shutil.disk_usage(nearest_existing(path))
+    return usage.free if usage.total or usage.free else math.inf

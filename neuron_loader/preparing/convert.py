@@ -1,7 +1,7 @@
 """Fills a work area with a whole prepared folder, carrying on from whatever an interrupted run left there."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -11,10 +11,13 @@ from neuron_loader import __version__
 from neuron_loader.checkpoint.companions import contents
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
+from neuron_loader.host.files import free_disk
 from neuron_loader.plans.outputs import Piece, Plan, header, offsets
+from neuron_loader.preparing.order import Order
+from neuron_loader.store.disk import sync, write_synced
 from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
-from neuron_loader.store.manifest import FileRecord, checksum, hash_range, size_fault
-from neuron_loader.store.publish import sync, write_synced
+from neuron_loader.store.manifest import CONFIG, FileRecord, checksum, hash_range, size_fault
+from neuron_loader.store.publish import NEW
 from neuron_loader.stream import linux
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.executor import Begun, execute
@@ -27,11 +30,10 @@ JOURNAL_EVERY = 128 * MiB
 """A kill loses at most this, plus the bands in flight."""
 
 
-def convert(
-    checkpoint: Checkpoint, plan: Plan, key: str, geometry: Geometry, work: Path, report: Callable[[int], None]
-) -> dict[str, FileRecord]:
-    """Write and sync everything but the manifest under `work/new`. `report` gets the bytes of weights done so far."""
-    folder, journal, job = work / "new", work / "journal", f"{__version__} {key}"
+def convert(order: Order, work: Path) -> dict[str, FileRecord]:
+    """Write and sync everything but the manifest under `work/new`."""
+    checkpoint, plan, geometry, report = order.checkpoint, order.plan, order.geometry, order.reporter("Converting")
+    folder, journal, job = work / NEW, work / "journal", f"{__version__} {order.key}"
     entries = read_journal(journal, job)
     headers = {name: header(pieces) for name, pieces in plan.files.items()}
     sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
@@ -44,9 +46,7 @@ def convert(
         start_journal(journal, job)
     _require_disk(checkpoint, plan, geometry, work)
 
-    records = {name: _copy(checkpoint, name, folder) for name in checkpoint.companions}
-    write_synced(folder / "config.json", plan.config_json)
-    records["config.json"] = FileRecord(len(plan.config_json), checksum(plan.config_json))
+    records = copy_small_files(order, folder)
 
     starts: dict[Piece, int] = {}
     for name, pieces in plan.files.items():
@@ -72,12 +72,20 @@ def convert(
             report(done)
     writer.sync()
     require_unchanged(checkpoint)
+    extend_journal(journal, unrecorded.values())
 
     for name, pieces in plan.files.items():
         sync(folder / name)
         tensors = {piece.key: checksums.get(piece, checksum(b"")) for piece in pieces}
         records[name] = FileRecord(sizes[name], checksum(headers[name]), tensors)
     return records
+
+
+def copy_small_files(order: Order, folder: Path) -> dict[str, FileRecord]:
+    """Write the config, the tokenizer and the like."""
+    records = {name: _copy(order.checkpoint, name, folder) for name in order.checkpoint.companions}
+    write_synced(folder / CONFIG, order.plan.config_json)
+    return records | {CONFIG: FileRecord(len(order.plan.config_json), checksum(order.plan.config_json))}
 
 
 def require_unchanged(checkpoint: Checkpoint) -> None:
@@ -116,7 +124,7 @@ def _require_disk(checkpoint: Checkpoint, plan: Plan, geometry: Geometry, work: 
     local = (place.size for place in checkpoint.companions.values() if place.path)
     needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry) + spool_bytes(plan)
     needed -= sum(path.stat().st_blocks * 512 for path in work.rglob("*") if path.is_file())
-    if needed > (free := shutil.disk_usage(work).free):
+    if needed > (free := free_disk(work)):
         raise ResourceError(
             f"The prepared folder needs {format_size(needed)} of disk, and {work.parent} has {format_size(free)} free.",
             f"Free {format_size(needed - free)} (`neuron-prep cache prune` may help), or point --out or "

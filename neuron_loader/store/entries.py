@@ -5,25 +5,31 @@ format. An entry appears by rename, so it is whole or absent, and a failed build
 """
 
 import json
-import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
-from neuron_loader.paths import is_inside, key_of, mark_used
-from neuron_loader.store.locks import in_use, try_claim
-from neuron_loader.store.manifest import FileRecord, hash_range, size_fault
-from neuron_loader.store.publish import staging, sync, write_synced
+from neuron_loader.paths import key_of, mark_used
+from neuron_loader.store.disk import files_under, link_or_copy, remove, sync, write_synced
+from neuron_loader.store.locks import in_use
+from neuron_loader.store.manifest import FileRecord, file_record, file_records, size_fault
+from neuron_loader.store.publish import NEW
+from neuron_loader.store.records import NewerFormatError, decoding, is_plain_name, read_record, typed
+from neuron_loader.store.staging import staging
+from neuron_loader.units import MiB
+
+__all__ = ["file_record", "link_or_copy"]
 
 RECORD = "entry.json"
 FORMAT_VERSION = 1
+_LIMIT = MiB
 
 
 @dataclass(frozen=True)
@@ -51,30 +57,25 @@ class Entry:
     usage: Usage
     made_for: Mapping[str, Any]
     """The first request that needed it. It only helps to explain a miss."""
+    links: Sequence[str] = ()
     built_now: bool = False
 
     @property
     def nbytes(self) -> int:
         return sum(record.size for record in self.files.values())
 
-    @classmethod
-    def decode(cls, raw: bytes, path: Path) -> "Entry":
-        """The entry at `path` whose record is `raw`. A newer format is an InputError, and damage its base class."""
-        try:
-            body = json.loads(raw)
-            if body["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path / RECORD} has format version {body['format_version']}, "
-                    f"and this neuron-loader reads up to {FORMAT_VERSION}.",
-                    "Upgrade neuron-loader.",
-                )
-            files = {name: FileRecord(**record) for name, record in body["files"].items()}
-            if key_of(body["facts"]) != path.name or not files or not all(map(is_inside, files)):
-                raise ValueError("it does not describe this entry")
-            usage, made_for = Usage(**body["usage"]), dict(body["made_for"])
-            return cls(path, str(body["name"]), dict(body["facts"]), files, float(body["created"]), usage, made_for)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise NeuronLoaderError(f"{path / RECORD} is damaged: {error}.") from error
+    def encode(self) -> bytes:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "facts": self.facts,
+            "made_for": self.made_for,
+            "files": {name: asdict(record) for name, record in self.files.items()},
+            "links": self.links,
+            "created": self.created,
+            "usage": asdict(self.usage),
+        }
+        return json.dumps(record, indent=1).encode()
 
 
 def entry_paths(root: Path) -> list[Path]:
@@ -91,11 +92,16 @@ def list_entries(root: Path) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.created)
 
 
-def read_entry(path: Path) -> Entry:
-    try:
-        return Entry.decode((path / RECORD).read_bytes(), path)
-    except FileNotFoundError as error:
-        raise NeuronLoaderError(f"{path / RECORD} is missing.") from error
+def read_entry(path: Path, lying_in: Path | None = None) -> Entry:
+    """The entry at `path`, or the one that is `lying_in` another folder on its way there."""
+    raw = read_record((lying_in or path) / RECORD, _LIMIT)
+    with decoding(raw, path / RECORD, FORMAT_VERSION) as body:
+        facts, made_for = (typed(body[field], Mapping[str, Any]) for field in ("facts", "made_for"))
+        files, links = file_records(body["files"]), typed(body.get("links", []), list[str])
+        if key_of(facts) != path.name or not files or not all(map(is_plain_name, links)):
+            raise ValueError("it does not describe this entry")
+        created, usage = typed(body["created"], float), Usage(**typed(body["usage"], Usage))
+        return Entry(path, typed(body["name"], str), facts, files, created, usage, made_for, links)
 
 
 def check_entry(path: Path) -> Entry:
@@ -107,19 +113,6 @@ def check_entry(path: Path) -> Entry:
         if file_record(path / name) != record:
             raise NeuronLoaderError(f"{path / name} does not match its checksum.")
     return entry
-
-
-def remove_entry(path: Path) -> bool:
-    """Remove an entry unless it is in use."""
-    with try_claim(path) as claimed:
-        if claimed:
-            shutil.rmtree(path)
-    return claimed
-
-
-def file_record(path: Path) -> FileRecord:
-    size = path.stat().st_size
-    return FileRecord(size, hash_range(path, 0, size).hexdigest())
 
 
 @contextmanager
@@ -138,9 +131,7 @@ def obtain(
         if entry is None:
             with staging(path, lambda: note(progress, f"Waiting for another process that is making {name}.")) as work:
                 entry = _hold(path, held, lambda fault: warn(progress, f"{fault} Making {name} again."))
-                entry = entry or _build(
-                    path, {"name": name, "facts": facts, "made_for": made_for or {}}, build, work, held
-                )
+                entry = entry or _build(Entry(path, name, facts, {}, 0, Usage(), made_for or {}), build, work, held)
         mark_used(path)
         yield entry
 
@@ -161,13 +152,6 @@ def explain_miss(root: Path, name: str, facts: Mapping[str, Any], made_for: Mapp
     if nearest is None:
         return "the cache has nothing like it"
     return f"against {nearest.name}, {'; '.join(differences(nearest))}" if differences(nearest) else "it is damaged"
-
-
-def link_or_copy(source: Path, destination: Path) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copyfile(source, destination)
 
 
 def _differences(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, str]:
@@ -191,7 +175,7 @@ def _hold(path: Path, held: ExitStack, on_damage: Callable[[str], None]) -> Entr
             entry = check_entry(path)
         except FileNotFoundError:
             return None
-        except InputError:
+        except NewerFormatError:
             raise
         except NeuronLoaderError as error:
             on_damage(error.message)
@@ -200,27 +184,34 @@ def _hold(path: Path, held: ExitStack, on_damage: Callable[[str], None]) -> Entr
         return entry
 
 
-def _build(path: Path, description: Mapping[str, Any], build: Build, work: Path, held: ExitStack) -> Entry:
-    new, scratch = work / "new", work / "scratch"
+def _build(entry: Entry, build: Build, work: Path, held: ExitStack) -> Entry:
+    new, scratch = work / NEW, work / "scratch"
     for folder in (new, scratch):
-        shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
+        remove(folder)  # what a killed run left
         folder.mkdir()
     try:
         usage = build(new, scratch) or Usage()
-        made = [file for file in sorted(new.rglob("*")) if file.is_file() and not file.is_symlink()]
-        for file in made:
-            sync(file)
-        record = {
-            "format_version": FORMAT_VERSION,
-            **description,
-            "files": {str(file.relative_to(new)): asdict(file_record(file)) for file in made},
-            "created": time.time(),
-            "usage": asdict(usage),
-        }
-        write_synced(new / RECORD, json.dumps(record, indent=1).encode())
+        made = {file.relative_to(new).as_posix(): file for file in sorted(files_under(new))}
+        links = [name for name, file in made.items() if file.is_symlink()]
+        files = {name: file_record(file) for name, file in made.items() if name not in links}
+        for name in files:
+            sync(new / name)
+        write_synced(new / RECORD, replace(entry, files=files, links=links, created=time.time(), usage=usage).encode())
+        if rival := _hold(entry.path, held, lambda fault: None):  # on a disk with no locks
+            return rival
         held.enter_context(in_use(new))
-        shutil.rmtree(path, ignore_errors=True)  # a damaged one
-        new.rename(path)
+        put_entry(new, entry.path)
     finally:
         shutil.rmtree(new, ignore_errors=True)
-    return replace(read_entry(path), built_now=True)
+    return replace(read_entry(entry.path), built_now=True)
+
+
+def put_entry(new: Path, path: Path) -> None:
+    """Rename `new` to `path`. Of a damaged entry there, the files that `new` does not replace are kept."""
+    if path.is_file():
+        raise NeuronLoaderError(f"{path} is in the way, and neuron-loader did not make it.", "Move it.")
+    for file in files_under(path):
+        if file.is_file() and not (kept := new / file.relative_to(path)).exists():
+            link_or_copy(file, kept)
+    remove(path)
+    new.rename(path)

@@ -4,66 +4,61 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
+Outcome = Literal["held", "busy", "no locks"]
+OnWait = Callable[[], None]
 
-@contextmanager
-def exclusive(lockfile: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Be the only maker of something. The lock file is removed on release, so none is left beside a user's folder."""
-    lockfile.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with _opened(lockfile, os.O_RDWR | os.O_CREAT) as fd:
-            if not _try_lock(fd, fcntl.LOCK_EX):
-                on_wait()
-                on_wait = lambda: None  # noqa: E731
-                fcntl.flock(fd, fcntl.LOCK_EX)
-            if not _still_at(fd, lockfile):
-                continue  # its last owner removed it while we waited
-            try:
-                yield
-            finally:
-                lockfile.unlink(missing_ok=True)
-            return
+# NFS answers EBADF to an exclusive lock on what is not open for writing.
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, errno.EBADF
 
 
 @contextmanager
 def in_use(path: Path) -> Iterator[None]:
-    """Keep a folder or file from being pruned while it is read. Needs no write access."""
-    with _opened(path, os.O_RDONLY) as fd:
-        with suppress(OSError):  # some network file systems have no locks, and reading is still safe there
-            fcntl.flock(fd, fcntl.LOCK_SH)
+    """Keep a folder or file from being pruned or replaced while it is read. Needs no write access."""
+    with lock(path, os.O_RDONLY, fcntl.LOCK_SH, lambda: None):
         yield
 
 
 @contextmanager
-def try_claim(path: Path) -> Iterator[bool]:
-    """Whether nobody has `path` in use. While this yields True, nobody can start to."""
-    with _opened(path, os.O_RDONLY) as fd:
-        try:
-            claimed = _try_lock(fd, fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno != errno.EBADF:
-                raise
-            claimed = False  # NFS locks only what is open for writing, so we cannot tell
-        yield claimed
+def try_claim(path: Path, on_wait: OnWait | None = None) -> Iterator[bool]:
+    """Whether nobody is known to have `path` in use. While this yields True, nobody can start to.
+
+    Given `on_wait`, it waits for them to finish.
+    """
+    with lock(path, os.O_RDONLY, fcntl.LOCK_EX, on_wait) as outcome:
+        yield outcome != "busy"
 
 
 @contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags, 0o666)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def lock(path: Path, flags: int, mode: int, on_wait: OnWait | None) -> Iterator[Outcome]:
+    """Lock what is at `path`, even if that was replaced while we waited. Without `on_wait`, do not wait."""
+    while True:
+        fd = os.open(path, flags | os.O_NONBLOCK, 0o666)  # opening a named pipe would block
+        try:
+            outcome = _flock(fd, mode | fcntl.LOCK_NB)
+            if outcome == "busy" and on_wait:
+                on_wait()
+                outcome = _flock(fd, mode)
+            if outcome != "held" or _still_at(fd, path):
+                yield outcome
+                return
+        finally:
+            os.close(fd)
 
 
-def _try_lock(fd: int, mode: int) -> bool:
+def _flock(fd: int, mode: int) -> Outcome:
     try:
-        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+        fcntl.flock(fd, mode)
     except BlockingIOError:
-        return False
-    return True
+        return "busy"
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return "no locks"
+    return "held"
 
 
 def _still_at(fd: int, path: Path) -> bool:

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,21 @@ import xxhash
 
 from neuron_loader import __version__
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.paths import is_inside
-from neuron_loader.settings import Settings
+from neuron_loader.paths import mark_used, user_path
+from neuron_loader.settings import DTYPES, LAYOUTS, Settings
+from neuron_loader.store.locks import in_use
+from neuron_loader.store.records import decoding, is_plain_name, read_record, typed
 from neuron_loader.units import MiB
 
 MANIFEST = "neuron_loader.json"
+CONFIG = "config.json"
+WEIGHTS = "weights"
+"""The subfolder of rank files, for a library that reads them itself, and the link to it in each set of graphs."""
 GRAPHS = "graphs"
 """The subfolder that compiling adds. The manifest does not cover it; each set of graphs has its own checksums."""
 FORMAT_VERSION = 1
+_LIMIT = 32 * MiB  # 400,000 tensors, where Llama 405B at tp 64 has under 100,000
+_MOST_RANKS = 1 << 16
 
 PREPARE_AGAIN = "Run the command that prepared it again, with --force."
 
@@ -52,7 +61,10 @@ class Manifest:
     key: str
     """Changes with the source and with `storage`, and with nothing else."""
     source: Mapping[str, Any]
-    """`model` as the user named it, the hub's `commit` or None, and a `fingerprint` of its files."""
+    """`model` as the user named it, the hub's `commit` or None, and a `fingerprint` of its files.
+
+    It may have `weights`, which is `key` but for the files that are only copied, and for an adapter its `base`.
+    """
     settings: Settings
     """As first asked for. The options that do not change stored bytes are only defaults for `compile` and `load`."""
     storage: Mapping[str, Any]
@@ -63,6 +75,15 @@ class Manifest:
     def nbytes(self) -> int:
         return sum(record.size for record in self.files.values())
 
+    @property
+    def weights(self) -> dict[str, FileRecord]:
+        return {name: record for name, record in self.files.items() if record.tensors}
+
+    @property
+    def companions(self) -> dict[str, FileRecord]:
+        """The files that were copied from the source, which a user may edit."""
+        return {name: record for name, record in self.files.items() if not record.tensors and name != CONFIG}
+
     def encode(self) -> bytes:
         body = {
             "format_version": FORMAT_VERSION,
@@ -70,6 +91,7 @@ class Manifest:
             "key": self.key,
             "source": self.source,
             "settings": self.settings.to_json(),
+            "own_keywords": self.settings.own_keywords,
             "storage": self.storage,
             "files": {name: vars(record) for name, record in sorted(self.files.items())},
         }
@@ -77,27 +99,32 @@ class Manifest:
 
     @classmethod
     def decode(cls, raw: bytes, where: str) -> "Manifest":
-        try:
-            body = json.loads(raw)
-            if body["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{where} has format version {body['format_version']}, and this neuron-loader "
-                    f"({__version__}) reads up to {FORMAT_VERSION}.",
-                    "Upgrade neuron-loader.",
-                )
+        with decoding(raw, where, FORMAT_VERSION, PREPARE_AGAIN) as body:
             if body.pop("checksum") != _checksum_of(body):
                 raise ValueError("it does not match its own checksum")
-            files = {name: FileRecord(**record) for name, record in body["files"].items()}
-            if not all(map(is_inside, files)):
-                raise ValueError("it names a file outside its folder")
-            return cls(body["key"], body["source"], Settings.from_json(body["settings"]), body["storage"], files)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise NeuronLoaderError(f"{where} is damaged: {error}.", PREPARE_AGAIN) from error
+            source, files = typed(body["source"], Mapping[str, Any]), file_records(body["files"])
+            for origin in (source, source.get("base", source)):
+                typed(origin["model"], str), typed(origin["commit"], str | None)
+            if CONFIG not in files or not re.fullmatch("[0-9a-f]{20}", body["key"]):
+                raise ValueError("it does not describe a prepared folder")
+            settings = Settings.from_json(
+                typed(body["settings"] | {"own_keywords": body.get("own_keywords")}, Settings)
+            )
+            if settings.layout not in LAYOUTS or settings.dtype not in DTYPES or not 0 < settings.tp <= _MOST_RANKS:
+                raise ValueError(f"no folder is {settings.layout!r}, tp {settings.tp}, {settings.dtype!r}")
+            return cls(body["key"], source, settings, typed(body["storage"], Mapping[str, Any]), files)
+
+
+def file_records(listed: Any) -> dict[str, FileRecord]:
+    """The `files` of a manifest or of another record."""
+    if stray := [name for name in typed(listed, Mapping[str, FileRecord]) if not is_plain_name(name)]:
+        raise ValueError(f"{stray[0]!r} leads outside its folder")
+    return {name: FileRecord(**record) for name, record in listed.items()}
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A prepared folder whose files are all there at their full size. Only `verify` reads their contents."""
+    """A prepared folder whose files are all there, its weights at their full size. Their contents are not checked."""
 
     path: Path
     manifest: Manifest
@@ -112,19 +139,36 @@ def read_manifest(path: Path) -> Manifest:
     if not is_prepared(path):
         cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
         raise InputError(f"{path} is not a prepared folder: {cause}.", "Make one with `neuron-prep MODEL --tp N`.")
-    return Manifest.decode((path / MANIFEST).read_bytes(), str(path / MANIFEST))
+    return Manifest.decode(read_record(path / MANIFEST, _LIMIT, PREPARE_AGAIN), str(path / MANIFEST))
 
 
 def open_folder(path: str | os.PathLike[str]) -> Folder:
-    root = Path(path).expanduser().absolute()
+    root = user_path(path)
     manifest = read_manifest(root)
+    companions = manifest.companions
     for name, record in manifest.files.items():
+        if name in companions and (root / name).is_file():
+            continue
         if fault := size_fault(root / name, record):
             raise NeuronLoaderError(f"{root / name} {fault}.", PREPARE_AGAIN)
-    config = (root / "config.json").read_bytes()
-    if checksum(config) != manifest.files["config.json"].checksum:
-        raise NeuronLoaderError(f"{root / 'config.json'} has changed since the folder was prepared.", PREPARE_AGAIN)
-    return Folder(root, manifest, json.loads(config))
+    if file_record(root / CONFIG) != manifest.files[CONFIG]:
+        raise NeuronLoaderError(f"{root / CONFIG} has changed since the folder was prepared.", PREPARE_AGAIN)
+    return Folder(root, manifest, json.loads((root / CONFIG).read_bytes()))
+
+
+@contextmanager
+def reading(folder: Folder) -> Iterator[None]:
+    """Keep an opened folder from being pruned or replaced."""
+    with in_use(folder.path):
+        if read_manifest(folder.path).weights != folder.manifest.weights:
+            raise NeuronLoaderError(f"{folder.path} was replaced just now.", "Run the command again.")
+        mark_used(folder.path)
+        yield
+
+
+def file_record(path: Path) -> FileRecord:
+    size = path.stat().st_size
+    return FileRecord(size, hash_range(path, 0, size).hexdigest())
 
 
 def size_fault(path: Path, record: FileRecord) -> str | None:

@@ -1,42 +1,63 @@
 """The places that `cache push` and `cache pull` copy to and from: a directory, or a prefix in S3."""
 
 import errno
+import io
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from neuron_loader.checkpoint import s3
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.paths import cache_root
-from neuron_loader.units import MiB
+from neuron_loader.events import Progress
+from neuron_loader.paths import cache_root, user_path
+from neuron_loader.store.disk import FlushingFile, files_under, sync
+from neuron_loader.units import MiB, format_size
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+OnBytes = Callable[[int], None]
 
 
-class Reader(Protocol):
+class Readable(Protocol):
     def read(self, size: int = -1, /) -> bytes: ...
 
 
-class Writer(Protocol):
+class Writable(Protocol):
     def write(self, data: bytes, /) -> int: ...
 
 
+class Blob(NamedTuple):
+    size: int
+    written: float
+
+
 class Remote(Protocol):
-    """Named blobs, each of which appears whole or not at all. `get` raises FileNotFoundError for an absent one."""
+    """Named blobs, each of which appears whole or not at all. `on_bytes` is called in the caller's thread."""
 
     url: str
 
-    def names(self, folder: str) -> list[str]: ...
-    def get(self, name: str, sink: Writer) -> None: ...
-    def put(self, name: str, source: Reader, size: int) -> None: ...
+    def blobs(self, prefix: str) -> dict[str, Blob]: ...
+
+    def get(self, name: str, sink: Writable, on_bytes: OnBytes) -> None:
+        """Raises FileNotFoundError for an absent one."""
+
+    def put(self, name: str, source: Readable, size: int, on_bytes: OnBytes) -> None: ...
+
+    def remove(self, name: str) -> None:
+        """An absent one is no error."""
+
+    def clear(self, folder: str, names: Iterable[str]) -> None:
+        """Remove these blobs of a folder, and what a `put` that was killed left there."""
 
 
-def open_remote(url: str) -> Remote:
+def open_remote(url: str, progress: Progress | None = None) -> Remote:
     if url.startswith("s3://"):
-        return _Bucket(url)
-    path = Path(url.removeprefix("file://")).expanduser().absolute()
+        from neuron_loader.store.bucket import Bucket
+
+        return Bucket(url, progress)
+    path = user_path(url.removeprefix("file://"))
     if not url or "://" in url.removeprefix("file://") or path.is_file():
         raise InputError(f"{url!r} is not a store.", "Give a directory, or s3://bucket/prefix.")
     if path.resolve() == cache_root().resolve():
@@ -44,95 +65,64 @@ def open_remote(url: str) -> Remote:
     return _Directory(path)
 
 
-class FlushingFile:
-    """Writes a file durably, without letting its pages pile up against a container's memory limit."""
+def read_small(remote: Remote, name: str, limit: int) -> bytes:
+    class Sink(io.BytesIO):
+        def seekable(self) -> bool:
+            return False
 
-    _WINDOW = 64 * MiB
+        def write(self, data: "ReadableBuffer", /) -> int:
+            if self.tell() + memoryview(data).nbytes > limit:
+                raise NeuronLoaderError(f"{remote.url}/{name} is damaged: it is larger than {format_size(limit)}.")
+            return super().write(data)
 
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("wb")
-        self._unflushed = 0
+    remote.get(name, sink := Sink(), lambda count: None)
+    return sink.getvalue()
 
-    def write(self, data: bytes, /) -> int:
-        self._unflushed += self._file.write(data)
-        if self._unflushed >= self._WINDOW:
-            self._flush()
-        return len(data)
 
-    def close(self) -> None:
-        with self._file:
-            self._flush()
+def write_small(remote: Remote, name: str, data: bytes) -> None:
+    remote.put(name, io.BytesIO(data), len(data), lambda count: None)
 
-    def _flush(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self._unflushed = 0
+
+def _pour(source: Readable, sink: Writable, on_bytes: OnBytes) -> None:
+    while data := source.read(MiB):
+        sink.write(data)
+        on_bytes(len(data))
 
 
 class _Directory:
+    _INCOMING = ".incoming"
+
     def __init__(self, root: Path) -> None:
         self.url, self._root = str(root), root
 
-    def names(self, folder: str) -> list[str]:
-        return [path.relative_to(self._root).as_posix() for path in (self._root / folder).rglob("*") if path.is_file()]
+    def blobs(self, prefix: str) -> dict[str, Blob]:
+        blobs = {}
+        for path in files_under(self._root / prefix.rpartition("/")[0]):
+            with suppress(OSError):
+                if (name := path.relative_to(self._root).as_posix()).startswith(prefix):
+                    blobs[name] = Blob(path.lstat().st_size, path.lstat().st_mtime)
+        return blobs
 
-    def get(self, name: str, sink: Writer) -> None:
+    def get(self, name: str, sink: Writable, on_bytes: OnBytes) -> None:
+        if not (self._root / name).is_file():  # opening a named pipe would never end
+            raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{name}")
         with (self._root / name).open("rb") as source:
-            shutil.copyfileobj(source, sink, MiB)
+            _pour(source, sink, on_bytes)
 
-    def put(self, name: str, source: Reader, size: int) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".incoming-", dir=self._root) as scratch:
-            with closing(FlushingFile(Path(scratch, "file"))) as sink:
-                shutil.copyfileobj(source, sink, MiB)
-            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, "file").replace(self._root / name)
+    def put(self, name: str, source: Readable, size: int, on_bytes: OnBytes) -> None:
+        incoming = self._root / (name + self._INCOMING)
+        with FlushingFile(incoming) as sink:
+            _pour(source, sink, on_bytes)
+        incoming.replace(self._root / name)
+        sync(incoming.parent)
 
+    def remove(self, name: str) -> None:
+        for ending in (self._INCOMING, ""):
+            (self._root / (name + ending)).unlink(missing_ok=True)
 
-class _Bucket:
-    _PARTS_IN_FLIGHT = 4
-
-    def __init__(self, url: str) -> None:
-        self.url, self._client = url.rstrip("/"), s3.client()
-        self._bucket, prefix = s3.split_url(url)
-        self._prefix = prefix and f"{prefix}/"
-
-    def names(self, folder: str) -> list[str]:
-        with self._explaining(folder):
-            pages = self._client.get_paginator("list_objects_v2")
-            found = pages.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/")
-            return [item["Key"].removeprefix(self._prefix) for page in found for item in page.get("Contents", ())]
-
-    def get(self, name: str, sink: Writer) -> None:
-        with self._explaining(name):
-            self._client.download_fileobj(self._bucket, self._prefix + name, sink, Config=self._transfer_config())
-
-    def put(self, name: str, source: Reader, size: int) -> None:
-        with self._explaining(name):
-            self._client.upload_fileobj(source, self._bucket, self._prefix + name, Config=self._transfer_config(size))
-
-    def _transfer_config(self, size: int = 0) -> object:
-        """Neither end can seek, so boto3 moves the parts in order and holds only so many."""
-        from boto3.s3.transfer import TransferConfig
-
-        part = max(8 * MiB, size // 9000)  # S3 takes 10,000 parts
-        config = TransferConfig(multipart_chunksize=part, max_concurrency=self._PARTS_IN_FLIGHT, max_io_queue=16)
-        config.max_in_memory_upload_chunks = config.max_in_memory_download_chunks = self._PARTS_IN_FLIGHT
-        return config
-
-    @contextmanager
-    def _explaining(self, name: str) -> Iterator[None]:
-        from boto3.exceptions import Boto3Error
-        from botocore.exceptions import ClientError
-
-        with s3.explaining_s3_errors(self.url):
-            try:
-                yield
-            except ClientError as error:
-                if error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey"):
-                    raise FileNotFoundError(errno.ENOENT, "No such object", f"{self.url}/{name}") from error
-                raise
-            except Boto3Error as error:
-                raise NeuronLoaderError(f"{self.url}/{name}: {error}.", "Run the command again.") from error
+    def clear(self, folder: str, names: Iterable[str]) -> None:
+        for name in names:
+            (self._root / folder / name).unlink(missing_ok=True)
+        for path, _, _ in os.walk(self._root / folder, topdown=False):
+            with suppress(OSError):
+                os.rmdir(path)

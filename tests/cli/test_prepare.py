@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 import neuron_loader
-from neuron_loader.store.locks import exclusive
+from neuron_loader.store.staging import staging
 from tests.support.checkpoints import save
 
 COMMAND = [sys.executable, "-m", "neuron_loader"]
@@ -85,7 +85,7 @@ def test_ctrl_c(source, tmp_path):
         "text": True,
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
-    with exclusive(tmp_path / ".out.lock"), subprocess.Popen(command, **options) as child:
+    with staging(tmp_path / "out"), subprocess.Popen(command, **options) as child:
         next(line for line in child.stderr if line.startswith("Waiting for another process"))
         child.send_signal(signal.SIGINT)
         assert child.stderr.read().startswith("error: Interrupted.")

@@ -9,19 +9,21 @@ import pytest
 import neuron_loader
 from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.request.resolve import settings_for
-from neuron_loader.store import entries, manifest
+from neuron_loader.store import entries, manifest, parcels
 from neuron_loader.store.inventory import list_items
 
 HERE = Path(__file__).parent
 CACHES = sorted(HERE.glob("version-*"))
 FOLDERS = sorted(HERE.glob("version-*/weights/*"))
 ENTRIES = sorted(HERE.glob("version-*/graphs/*"))
+STORES = sorted(HERE.glob("stores/version-*"))
 
 
 def test_the_current_formats_have_samples():
     versions = {json.loads((folder / manifest.MANIFEST).read_text())["format_version"] for folder in FOLDERS}
     assert manifest.FORMAT_VERSION in versions
     assert entries.FORMAT_VERSION in {json.loads((e / entries.RECORD).read_text())["format_version"] for e in ENTRIES}
+    assert HERE / f"stores/version-{parcels.FORMAT_VERSION}" in STORES
     assert {manifest.open_folder(folder).manifest.settings.layout for folder in FOLDERS} == {"tnx", "nxdi"}
 
 
@@ -42,7 +44,32 @@ def test_a_graph_entry_opens_whole(path):
 @pytest.mark.parametrize("root", CACHES, ids=lambda root: root.name)
 def test_a_cache_is_listed(root, monkeypatch):
     monkeypatch.setenv("NEURON_LOADER_CACHE", str(root))
-    assert {item.path for item in list_items()} == {*root.glob("weights/*"), *root.glob("graphs/*")}
+    assert {Path(item.path) for item in list_items()} == {*root.glob("weights/*"), *root.glob("graphs/*")}
+
+
+@pytest.mark.parametrize("sample", STORES, ids=lambda sample: sample.name)
+def test_a_store_is_pulled_whole_pushed_over_and_pruned(sample, private_cache, tmp_path):
+    store = shutil.copytree(sample, tmp_path / "store")
+    pulled = neuron_loader.pull_cache(store)
+    assert len(pulled.copied) == len(neuron_loader.list_cache(store=store).items) == 7
+    for folder in private_cache.glob("weights/*"):
+        assert neuron_loader.verify(folder).ok and len(entries.list_entries(folder / "graphs")) == 1
+    [link] = private_cache.glob("weights/*/graphs/*/weights")
+    assert link.resolve() == link.parents[2] / "weights"
+
+    assert sorted(neuron_loader.push_cache(store).already_there) == pulled.copied
+    neuron_loader.push_cache(store, only="weights", force=True)
+    assert neuron_loader.pull_cache(store, force=True).copied == pulled.copied
+    assert len(neuron_loader.prune_cache(store=store, max_size=0).removed) == 7
+    assert not [path for path in store.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize("path", FOLDERS, ids=lambda path: path.name)
+def test_a_folder_is_a_hit_for_its_source_wherever_that_now_lies(path, tmp_path):
+    out, settings = shutil.copytree(path, tmp_path / "out"), manifest.read_manifest(path).settings
+    options = {"layout": settings.layout, "for_vllm": "none", "compile": "skip"}
+    assert neuron_loader.prepare(path.parents[1] / "source", out=out, **options).cached
+    assert (out / manifest.MANIFEST).read_bytes() == (path / manifest.MANIFEST).read_bytes()
 
 
 @pytest.mark.parametrize(

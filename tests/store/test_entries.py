@@ -5,7 +5,8 @@ import json
 import pytest
 
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.store.entries import RECORD, check_entry, explain_miss, list_entries, obtain, remove_entry
+from neuron_loader.store.entries import RECORD, check_entry, explain_miss, list_entries, obtain
+from neuron_loader.store.locks import try_claim
 
 FACTS = {"graph": "ab", "versions": {"compiler": "2.14"}}
 
@@ -63,12 +64,19 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("already_there", [False, True])
-def test_an_entry_in_use_cannot_be_removed(tmp_path, already_there):
+def test_an_entry_in_use_cannot_be_claimed(tmp_path, already_there):
     if already_there:
         make(tmp_path)
-    with obtain(tmp_path, "token-8", FACTS, write, None) as entry:
-        assert not remove_entry(entry.path)
-    assert remove_entry(entry.path) and not entry.path.exists()
+    with obtain(tmp_path, "token-8", FACTS, write, None) as entry, try_claim(entry.path) as claimed:
+        assert not claimed
+    with try_claim(entry.path) as claimed:
+        assert claimed
+
+
+def test_rebuilding_an_entry_keeps_a_stranger_s_file(tmp_path):
+    path = make(tmp_path).path
+    (path / "notes").write_text("mine"), (path / RECORD).write_text("")
+    assert make(tmp_path).built_now and (path / "notes").read_text() == "mine"
 
 
 def test_a_miss_is_set_against_the_nearest_entry(tmp_path):

@@ -1,21 +1,26 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from neuron_loader import InputError
-from neuron_loader.api.cache import list_cache, prune
+from neuron_loader import InputError, list_cache
+from neuron_loader import prune_cache as prune
 from neuron_loader.checkpoint.remote import memorise
+from neuron_loader.cli.commands.cache import _table
 from neuron_loader.paths import graphs_dir, logs_dir, weights_dir
 from neuron_loader.store.locks import in_use
-from neuron_loader.store.publish import staging
+from neuron_loader.store.logs import new_log
+from neuron_loader.store.staging import staging
 from tests.host.trees import write
 from tests.store.stocking import age, graph, graph_set, prepared
 
 
 def paths(items):
-    return [item.path for item in items]
+    return [Path(item.path) for item in items]
 
 
 def half_made(name):
@@ -31,14 +36,15 @@ def test_an_absent_cache_is_empty_and_stays_absent(tmp_path, monkeypatch):
 
 
 def test_every_kind_is_listed_and_pruned_but_no_strangers_file(tmp_path, private_cache):
-    prepared(tmp_path), graph("token"), half_made("beta"), memorise("s3://b/m", {}), write(logs_dir() / "a.log")
-    strangers = [
-        write(private_cache / name, "mine")
-        for name in ("notes", "weights/own/x", "weights/.own.partial/x", "graphs/own/x", "headers/x", "logs/x")
-    ]
+    prepared(tmp_path), graph("token"), half_made("beta"), memorise("s3://b/m", {})
+    names = f"""notes weights/own/x weights/.own.partial/x graphs/own/x headers/x headers/{"0" * 20}.json
+        logs/server.log logs/run.log/notes logs/tracing-20250101T000000.log"""
+    strangers = [write(private_cache / name, "mine") for name in names.split()]
+    strangers.append(shutil.copy(new_log("Tracing"), logs_dir() / "saved.log"))
+    os.mkfifo(logs_dir() / "pipe.log")
     elsewhere = prepared(tmp_path, out=tmp_path / "out")
     (weights_dir() / "link").symlink_to(elsewhere.path)
-    assert sorted(item.kind for item in list_cache().items) == ["graph", "header", "log", "partial", "weights"]
+    assert sorted({item.kind for item in list_cache().items}) == ["graph", "header", "log", "partial", "weights"]
     assert prune(max_size=0).remaining_bytes == 0
     assert {path for path in private_cache.rglob("*") if path.is_file() and "link" not in path.parts} == set(strangers)
     assert prepared(tmp_path, out=tmp_path / "out").cached
@@ -80,11 +86,28 @@ def test_nothing_in_use_is_removed(tmp_path):
     assert prepared(tmp_path).cached
 
 
-def test_a_folder_that_holds_a_strangers_file_is_kept(tmp_path):
-    folder, events = prepared(tmp_path), []
-    write(folder.path / "notes.txt")
-    assert prune(["alpha"], progress=events.append).removed == []
-    assert "notes.txt" in events[0].message and prepared(tmp_path).cached
+@pytest.mark.parametrize("name", ["notes.txt", "graphs/latency.png", "{set}/notes.txt", "{entry}/notes.txt"])
+def test_an_item_that_holds_a_strangers_file_is_kept(tmp_path, name):
+    folder, entry, events = prepared(tmp_path), graph("token"), []
+    mine = write(folder.path / name.format(set=graph_set(folder, entry).path, entry=entry.path))
+    prune(max_size=0, progress=events.append)
+    [kept] = paths(list_cache().items)
+    assert mine.is_relative_to(kept) and mine.exists() and mine.name in events[0].message
+    assert prepared(tmp_path).cached if kept == folder.path else not graph("token").built_now
+
+
+def test_a_model_s_whole_name_stands_for_it_alone(tmp_path):
+    first, tenth, other = (prepared(tmp_path, name).path for name in ("v1", "v10", "v1-chat"))
+    for word, matched in {"v1": [first], "V1": [first], f"{tmp_path}/v1/": [first], "v1-": [first, other]}.items():
+        assert paths(prune(word, dry_run=True).removed) == matched
+    assert paths(prune(["v1", "chat"]).removed) == [first, other] and tenth.exists()
+
+
+@pytest.mark.parametrize("layout", ["tnx", "nxdi"])
+def test_a_folder_with_a_damaged_manifest_is_pruned(tmp_path, layout):
+    folder = prepared(tmp_path, layout=layout)
+    graph_set(folder, graph("token")), write(folder.path / "neuron_loader.json", "")
+    assert paths(prune("alpha").removed) == [folder.path] and not folder.path.exists()
 
 
 def test_a_damaged_entry_is_listed_and_pruned():
@@ -110,3 +133,14 @@ def test_the_commands(tmp_path):
     assert json.loads(cache("push", tmp_path / "store", "--json"))["copied"] == [f"weights/{folder.path.name}"]
     assert json.loads(cache("prune", "--max-size", "0", "--json"))["removed"][0]["path"] == str(folder.path)
     assert cache("pull", tmp_path / "store").startswith(f"{folder.path}\n1 copied")
+    assert json.loads(cache("pull", tmp_path / "store", "--json"))["paths"] == [str(folder.path)]
+    assert "alpha, tnx, tp 2" in cache("list", "--store", tmp_path / "store")
+
+
+def test_a_narrow_terminal_gets_whole_words(tmp_path, monkeypatch):
+    name = prepared(tmp_path, "Meta-Llama-3-8B").path.name
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    table = _table(list_cache().items)
+    assert max(map(len, table.splitlines())) <= 80
+    assert {f"weights/{name}", "tnx,", "bf16"} <= set(table.split())

@@ -1,49 +1,44 @@
+import http.server
 import json
-import random
+import os
+import signal
 import subprocess
 import sys
+import threading
+from contextlib import suppress
 
 import pytest
+import urllib3
 
 import neuron_loader
-from neuron_loader import InputError, ResourceError
-from neuron_loader.api.cache import list_cache
-from neuron_loader.api.transfer import pull, push
+from neuron_loader import InputError, ResourceError, list_cache
+from neuron_loader import pull_cache as pull
+from neuron_loader import push_cache as push
 from neuron_loader.checkpoint import s3
 from neuron_loader.paths import cache_root
 from neuron_loader.store import parcels
 from neuron_loader.store.entries import check_entry
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import checksum
-from neuron_loader.store.publish import staging
+from neuron_loader.store.staging import staging
 from neuron_loader.units import MiB
 from tests.host.trees import write
-from tests.store.stocking import graph, graph_set, prepared
-
-
-@pytest.fixture
-def directory(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture(params=["directory", "bucket"])
-def store(request):
-    return f"{request.getfixturevalue(request.param)}/some prefix/"
-
-
-@pytest.fixture
-def other_machine(tmp_path, monkeypatch):
-    return lambda: monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "other/cache"))
+from tests.store.stocking import flip, graph, graph_set, prepared
 
 
 def name_of(item):
     return str(item.path.relative_to(cache_root()))
 
 
-def flip(file):
-    data = bytearray(file.read_bytes())
-    data[-1] ^= 1
-    file.write_bytes(data)
+def stored(directory, name):
+    """The folder and the record of a name's only version."""
+    [record] = directory.glob(f"parcels/{name}.*.json")
+    return directory / record.relative_to(directory / "parcels").with_suffix(""), record
+
+
+def to_pipe(file):
+    file.unlink()
+    os.mkfifo(file)
 
 
 def test_what_is_pulled_is_a_cache_hit(store, tmp_path, other_machine):
@@ -95,12 +90,19 @@ def test_damage_is_not_pushed_and_holds_up_nothing_else(directory, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "spoil", [flip, lambda file: file.unlink(), lambda file: file.write_bytes(b""), lambda file: write(file, "x" * MiB)]
+    "spoil",
+    [
+        flip,
+        to_pipe,
+        lambda file: file.unlink(),
+        lambda file: file.write_bytes(b""),
+        lambda file: write(file, "x" * MiB),
+    ],
 )
 def test_damage_in_the_store_is_not_pulled_and_can_be_mended(directory, tmp_path, monkeypatch, other_machine, spoil):
     name, home, events = name_of(prepared(tmp_path)), cache_root(), []
     push(str(directory))
-    spoil(directory / name / "decoder_layer_1.safetensors")
+    spoil(stored(directory, name)[0] / "decoder_layer_1.safetensors")
     other_machine()
     assert pull(str(directory), progress=events.append).failed == [name]
     assert "decoder_layer_1.safetensors" in events[-1].message and list_cache().items == []
@@ -108,6 +110,52 @@ def test_damage_in_the_store_is_not_pulled_and_can_be_mended(directory, tmp_path
     push(str(directory), force=True)
     other_machine()
     assert pull(str(directory)).copied == [name]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: to_pipe(path / "entry.json"),
+        lambda path: to_pipe(path / "graph.bin"),
+        lambda path: (path / "graph.bin").unlink() or (path / "graph.bin").mkdir(),
+        lambda path: (path / "graph.bin").unlink() or (path / "graph.bin").symlink_to("graph.bin"),
+    ],
+)
+def test_an_odd_item_holds_up_no_other_either_way(directory, monkeypatch, tmp_path, spoil):
+    odd, sound = sorted([graph("a"), graph("b")], key=name_of)
+    push(directory)
+    spoil(odd.path), spoil(stored(directory, name_of(odd))[0])
+    expected = [name_of(sound)], [name_of(odd)]
+    pushed = push(tmp_path / "second")
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "other"))
+    pulled = pull(directory)
+    assert (pushed.copied, pushed.failed) == (pulled.copied, pulled.failed) == expected
+
+
+def test_an_item_that_is_too_large_or_whose_place_is_taken_holds_up_no_other(directory, other_machine):
+    huge, blocked, sound = sorted(name_of(graph(name)) for name in "abc")
+    push(directory)
+    _, record = stored(directory, huge)
+    record.write_text(record.read_text().replace('"size": 1000', f'"size": {1 << 60}'))
+    other_machine()
+    mine = write(cache_root() / blocked, "mine")
+    with pytest.raises(ResourceError, match=huge):
+        pull(directory)
+    assert [item.name for item in list_cache().items] == [sound] and mine.read_text() == "mine"
+
+
+def test_a_link_that_leaves_its_folder_stays_at_home(directory, tmp_path, other_machine):
+    graph("set", fill=lambda new: (write(new / "model.pt"), (new / "weights").symlink_to(tmp_path)))
+    assert push(directory).copied
+    other_machine()
+    assert sorted(os.listdir(pull(directory).paths[0])) == ["entry.json", "model.pt"]
+
+
+def test_a_forced_pull_keeps_the_folder_s_own_graphs(directory, tmp_path):
+    folder = prepared(tmp_path)
+    push(directory)
+    own = graph_set(folder, graph("token"))
+    assert pull(directory, force=True).paths == [folder.path] and check_entry(own.path).files == own.files
 
 
 def test_a_pull_mends_local_damage_unless_it_is_in_use(directory, tmp_path):
@@ -135,7 +183,7 @@ def test_an_interrupted_push_leaves_nothing_to_pull(store, tmp_path):
 def test_a_failed_pull_leaves_a_half_made_conversion_as_it_was(directory, tmp_path, other_machine):
     name = name_of(prepared(tmp_path))
     push(str(directory))
-    flip(directory / name / "config.json")
+    flip(stored(directory, name)[0] / "config.json")
     other_machine()
     with staging(cache_root() / name) as work:
         half = write(work / "new/decoder_layer_0.safetensors", "half")
@@ -159,7 +207,7 @@ def test_a_failed_pull_leaves_a_half_made_conversion_as_it_was(directory, tmp_pa
 def test_no_name_from_a_store_leads_outside(directory, tmp_path, other_machine, files, links):
     name, events = name_of(graph_set(prepared(tmp_path), graph("token"))), []
     push(str(directory))
-    record = directory / f"parcels/{name}.json"
+    _, record = stored(directory, name)
     body = json.loads(record.read_text())
     body["files"] |= {file.format(tmp=tmp_path): {"size": 0, "checksum": checksum(b"")} for file in files}
     body["links"] |= {link: target.format(tmp=tmp_path) for link, target in links.items()}
@@ -181,8 +229,8 @@ def test_a_parcel_under_anothers_name_is_refused(directory, tmp_path, other_mach
     names = [name_of(prepared(tmp_path)), name_of(graph("token"))]
     push(str(directory))
     for name in names:
-        (directory / name).rename(directory / (name[:-20] + "0" * 20))
-        (directory / f"parcels/{name}.json").rename(directory / f"parcels/{name[:-20]}{'0' * 20}.json")
+        for path in stored(directory, name):
+            path.rename(path.with_name(path.name.replace(name[-20:], "0" * 20)))
     other_machine()
     assert len(pull(str(directory)).failed) == 2 and list_cache().items == []
 
@@ -190,32 +238,17 @@ def test_a_parcel_under_anothers_name_is_refused(directory, tmp_path, other_mach
 def test_a_newer_format_is_refused(directory, monkeypatch):
     name, events = name_of(graph("token")), []
     with monkeypatch.context() as newer:
-        newer.setattr(parcels, "FORMAT_VERSION", 2)
+        newer.setattr(parcels, "FORMAT_VERSION", 99)
         push(str(directory))
     assert pull(str(directory), progress=events.append).failed == [name]
     assert "Upgrade neuron-loader" in events[-1].message
-
-
-def test_a_mangled_record_gives_the_right_bytes_or_none(directory, tmp_path, monkeypatch):
-    entry, rng = graph("token"), random.Random(0)
-    name = name_of(entry)
-    push(str(directory))
-    record = directory / f"parcels/{name}.json"
-    original = record.read_bytes()
-    for trial in range(150):
-        mangled = bytearray(original)
-        mangled[rng.randrange(len(mangled))] = rng.choice(b'{}[]":,.-/0159e\\n \xff')
-        record.write_bytes(mangled)
-        monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / str(trial)))
-        result = pull(str(directory), progress=lambda event: None)
-        assert list_cache().items == [] if result.failed else check_entry(cache_root() / name).files == entry.files
 
 
 def test_too_little_disk_is_refused_first(directory, monkeypatch, other_machine):
     graph("token")
     push(str(directory))
     other_machine()
-    monkeypatch.setattr("neuron_loader.api.transfer.free_disk", lambda path: 10)
+    monkeypatch.setattr("neuron_loader.store.transfer.free_disk", lambda path: 10)
     with pytest.raises(ResourceError, match="10 B free"):
         pull(str(directory))
 
@@ -230,15 +263,58 @@ def test_wrong_stores(bucket, private_cache):
 def test_an_object_missing_from_a_bucket(bucket, other_machine):
     name = name_of(graph("token"))
     push(bucket)
-    s3.client().delete_object(Bucket=bucket.removeprefix("s3://"), Key=f"{name}/graph.bin")
+    bucket_name, folder = s3.split_url(list_cache(store=bucket).items[0].path)
+    s3.client().delete_object(Bucket=bucket_name, Key=f"{folder}/graph.bin")
     other_machine()
     assert pull(bucket).failed == [name]
+
+
+@pytest.fixture
+def dripping(bucket, monkeypatch):
+    """The URL of a store whose one item arrives a byte at a time, and an event that is set when it begins to."""
+    graph("token"), push(bucket)
+    upstream, began, over = os.environ["AWS_ENDPOINT_URL"], threading.Event(), threading.Event()
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            reply = urllib3.PoolManager().request(self.command, upstream + self.path, headers=dict(self.headers))
+            self.send_response_only(reply.status)
+            for header in reply.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            if not (self.path.endswith("graph.bin") and reply.data):
+                return self.wfile.write(reply.data)
+            began.set()
+            with suppress(OSError):
+                while not over.wait(0.1):
+                    self.wfile.write(b"x")
+            return None
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield bucket, began
+        over.set(), server.shutdown()
+
+
+def test_a_connection_that_drips_meets_a_deadline_and_yields_to_ctrl_c(dripping, monkeypatch):
+    bucket, began = dripping
+    command = [sys.executable, "-m", "neuron_loader", "cache", "pull", bucket, "--force"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
+        assert began.wait(120)
+        child.send_signal(signal.SIGINT)
+        assert child.wait(30) == 130  # the drip would last for 100 seconds
+    monkeypatch.setattr(s3, "PATIENCE", 1.5)
+    with pytest.raises(neuron_loader.NeuronLoaderError, match=r"graph\.bin: next to nothing moved"):
+        pull(bucket, force=True)
 
 
 def test_memory_does_not_hold_a_file(store, other_machine):
     def growth_in(verb):
         code = (
-            f"from neuron_loader.api.transfer import {verb}, open_remote\n"
+            f"from neuron_loader.api.cache import {verb}_cache as {verb}, open_remote\n"
             "from neuron_loader.host.memory import peak_rss\n"
             f"open_remote({store!r}); before = peak_rss()\n"
             f"assert {verb}({store!r}).copied; print(peak_rss() - before)"

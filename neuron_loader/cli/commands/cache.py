@@ -1,5 +1,8 @@
 """`neuron-prep cache list|prune|push|pull`"""
 
+import shutil
+import sys
+import textwrap
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,12 +11,13 @@ import click
 
 from neuron_loader.cli.output import Output, reporting
 from neuron_loader.paths import cache_root
+from neuron_loader.terminal import printable
 from neuron_loader.units import format_size
 
 if TYPE_CHECKING:
-    from neuron_loader.api.transfer import Transferred
-    from neuron_loader.store.inventory import Item
+    from neuron_loader.api.cache import CacheItem, Transferred
 
+_instead = click.option("--store", metavar="STORE", help="A directory or s3://bucket/prefix, instead of the cache.")
 _store = click.argument("store")
 _names = click.argument("names", metavar="[NAME]...", nargs=-1)
 _only = click.option("--only", type=click.Choice(["weights", "graphs"]), help="Copy one kind.  [default: both]")
@@ -29,13 +33,16 @@ def command() -> None:
 
 
 @command.command("list")
+@_instead
 @reporting
-def list_command(output: Output) -> None:
-    """Show what the cache holds, most recently used first."""
+def list_command(output: Output, store: str | None) -> None:
+    """Show what the cache or a store holds, most recently used first."""
     from neuron_loader.api.cache import list_cache
 
-    listing = list_cache()
-    output.result(listing.to_json(), f"{_table(listing.items)}{format_size(listing.nbytes)} in {listing.root}")
+    listing = list_cache(store=store)
+    output.result(
+        listing.to_json(), f"{_table(listing.items)}{format_size(listing.nbytes)} in {printable(listing.root)}"
+    )
 
 
 @command.command("prune")
@@ -43,15 +50,16 @@ def list_command(output: Output) -> None:
 @click.option("--older-than", metavar="AGE", help="Remove what has not been used for this long, such as 12h or 30d.")
 @click.option("--max-size", metavar="SIZE", help="Remove the least recently used until the cache is this small.")
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
+@_instead
 @reporting
 def prune_command(output: Output, **arguments: Any) -> None:
     """Remove items by age, size or name, but never one in use.
 
-    NAME is any part of a name or description that `cache list` shows.
+    NAME is a model's whole name, or else any part of a name or description that `cache list` shows.
     """
-    from neuron_loader.api.cache import prune
+    from neuron_loader.api.cache import prune_cache
 
-    pruned = prune(progress=output.progress, **arguments)
+    pruned = prune_cache(progress=output.progress, **arguments)
     verb = "Would free" if pruned.dry_run else "Freed"
     summary = f"{verb} {format_size(pruned.freed_bytes)}, leaving {format_size(pruned.remaining_bytes)}."
     output.result(pruned.to_json(), _table(pruned.removed) + summary)
@@ -66,11 +74,11 @@ def prune_command(output: Output, **arguments: Any) -> None:
 def push_command(output: Output, **arguments: Any) -> int:
     """Copy prepared folders and graphs to a store.
 
-    STORE is a directory or s3://bucket/prefix. NAME is part of a model's name, or the path of a prepared folder.
+    STORE is a directory or s3://bucket/prefix. NAME is all or part of a model's name, or the path of a prepared folder.
     """
-    from neuron_loader.api.transfer import push
+    from neuron_loader.api.cache import push_cache
 
-    result = push(progress=output.progress, **arguments)
+    result = push_cache(progress=output.progress, **arguments)
     return _report(output, result, result.store)
 
 
@@ -83,11 +91,11 @@ def push_command(output: Output, **arguments: Any) -> int:
 def pull_command(output: Output, **arguments: Any) -> int:
     """Copy prepared folders and graphs from a store.
 
-    STORE is a directory or s3://bucket/prefix. NAME is part of a model's name.
+    STORE is a directory or s3://bucket/prefix. NAME is all or part of a model's name.
     """
-    from neuron_loader.api.transfer import pull
+    from neuron_loader.api.cache import pull_cache
 
-    return _report(output, pull(progress=output.progress, **arguments), cache_root())
+    return _report(output, pull_cache(progress=output.progress, **arguments), cache_root())
 
 
 def _report(output: Output, result: "Transferred", destination: object) -> int:
@@ -99,12 +107,29 @@ def _report(output: Output, result: "Transferred", destination: object) -> int:
     return 1 if result.failed else 0
 
 
-def _table(items: Sequence["Item"]) -> str:
+def _table(items: Sequence["CacheItem"]) -> str:
+    """One line for each item, or two where a terminal is too narrow for that."""
     if not items:
         return ""
-    width = max(len(item.name) for item in items)
-    lines = [f"{'NAME':{width}}  {'SIZE':>10}  {'LAST USED':16}  WHAT"]
+    rows = [("NAME", "SIZE", "LAST USED", "WHAT")]
     for item in items:
         used = "in use" if item.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
-        lines.append(f"{item.name:{width}}  {format_size(item.nbytes):>10}  {used:16}  {item.description}")
+        rows.append((item.name, format_size(item.nbytes), used, item.description))
+    width, columns = max(len(name) for name, *_ in rows), shutil.get_terminal_size().columns
+    lines = [f"{name:{width}}  {size:>10}  {used:16}  {what}" for name, size, used, what in rows]
+    if sys.stdout.isatty() and max(map(len, lines)) > columns:
+        lines = [line for row in rows for line in _stacked(*row, max(columns, 40))]
     return "\n".join(lines) + "\n"
+
+
+def _stacked(name: str, size: str, used: str, what: str, columns: int) -> list[str]:
+    figures = f"{size:>10}  {used.split()[0] if used[0].isdigit() else used:10}  "
+    indent, room = " " * len(figures), columns - len(figures)
+    words = " ".join(_shortened(word, room) for word in what.split())
+    lines = textwrap.wrap(words, columns, initial_indent=figures, subsequent_indent=indent, break_on_hyphens=False)
+    return [*(lines or [figures]), indent + _shortened(name, room)]
+
+
+def _shortened(word: str, room: int) -> str:
+    """Its middle goes, since a path or a name says most at its two ends."""
+    return word if len(word) <= room else f"{word[: room // 2 - 3]}...{word[room // 2 - room :]}"

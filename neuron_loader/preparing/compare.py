@@ -1,0 +1,84 @@
+"""Compares prepared folders with a checkpoint, by converting it without writing."""
+
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import xxhash
+
+from neuron_loader.checkpoint.companions import contents
+from neuron_loader.plans.outputs import Piece, header
+from neuron_loader.preparing.convert import require_unchanged
+from neuron_loader.preparing.order import Order
+from neuron_loader.store.checking import Fault
+from neuron_loader.store.manifest import CONFIG, FileRecord, Manifest, checksum
+from neuron_loader.stream.executor import execute
+from neuron_loader.stream.writer import Writer
+from neuron_loader.units import MiB
+
+_QUIET_BYTES = 256 * MiB  # another model is nearly always told apart sooner
+
+
+def source_faults(manifest: Manifest, order: Order) -> Iterator[Fault]:
+    """Each file and tensor that the order would not give as `manifest` has it."""
+    expected = {name: record.checksum for name, record in companion_records(order).items()}
+    expected |= _header_checksums(order) | {CONFIG: checksum(order.plan.config_json)}
+    recorded = {name: record.checksum for name, record in manifest.files.items()}
+    differing = sorted(name for name in {*expected, *recorded} if expected.get(name) != recorded.get(name))
+    yield from (Fault(name, None, "differs from the source") for name in differing)
+
+    if comparable := tuple(output for output in order.plan.outputs if output.files.isdisjoint(differing)):
+        order = replace(order, plan=replace(order.plan, outputs=comparable))
+        for piece, digest in _tensor_checksums(order, order.reporter("Comparing")):
+            if not _has(manifest, piece, digest):
+                yield Fault(piece.file, piece.key, "differs from the source")
+
+
+def with_same_weights(order: Order, manifests: Mapping[Path, Manifest]) -> dict[Path, Manifest]:
+    """Those whose weights are what the order would give. The source is read only until none is left."""
+    headers, report = _header_checksums(order), order.reporter("Comparing with what is already prepared")
+    left = {
+        path: manifest
+        for path, manifest in manifests.items()
+        if headers == {name: record.checksum for name, record in manifest.weights.items()}
+    }
+    if left:
+        with closing(_tensor_checksums(order, lambda done: report(done) if done > _QUIET_BYTES else None)) as checksums:
+            for piece, digest in checksums:
+                if not (left := {path: each for path, each in left.items() if _has(each, piece, digest)}):
+                    break
+    return left
+
+
+def companion_records(order: Order) -> dict[str, FileRecord]:
+    records = {}
+    for name, place in order.checkpoint.companions.items():
+        hasher, size = xxhash.xxh3_64(), 0
+        for data in contents(place):
+            hasher.update(data)
+            size += len(data)
+        records[name] = FileRecord(size, hasher.hexdigest())
+    return records
+
+
+def _header_checksums(order: Order) -> dict[str, str]:
+    return {name: checksum(header(pieces)) for name, pieces in order.plan.files.items()}
+
+
+def _has(manifest: Manifest, piece: Piece, digest: str) -> bool:
+    return manifest.files[piece.file].tensors.get(piece.key) == digest
+
+
+def _tensor_checksums(order: Order, report: Callable[[int], None]) -> Generator[tuple[Piece, str], None, None]:
+    done = 0
+    with (
+        tempfile.TemporaryDirectory(prefix="neuron-loader-") as scratch,
+        closing(execute(order.plan, order.geometry, Path(scratch), Writer(), None, {})) as advances,
+    ):
+        for piece, rows, digest, nbytes in advances:
+            if rows == piece.output.rows:
+                yield piece, digest
+            report(done := done + nbytes)
+    require_unchanged(order.checkpoint)

@@ -1,0 +1,75 @@
+"""What is to be prepared, wherever it goes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from neuron_loader.backends import storage_of
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.events import Event, Progress
+from neuron_loader.paths import key_of
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.settings import Settings
+from neuron_loader.store.manifest import FileRecord, Folder, Manifest
+from neuron_loader.stream.budget import Budget, Geometry, fit
+
+
+@dataclass(frozen=True)
+class Order:
+    checkpoint: Checkpoint
+    settings: Settings
+    plan: Plan
+    budget: Budget
+    progress: Progress | None
+
+    @cached_property
+    def storage(self) -> dict[str, Any]:
+        return storage_of(self.checkpoint.config, self.settings)
+
+    @cached_property
+    def key(self) -> str:
+        return self._key_of(self.checkpoint)
+
+    @cached_property
+    def weights_key(self) -> str:
+        """The same, but for the tokenizer and the other files that are only copied."""
+        return self._key_of(replace(self.checkpoint, companions={}))
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """Raises if the budget is too small, so it is asked for before any work, and never for a cache hit."""
+        return fit(self.plan, self.budget, remote=self.checkpoint.download_bytes > 0)
+
+    def manifest(self, files: Mapping[str, FileRecord]) -> Manifest:
+        source: dict[str, Any] = {
+            "model": self.checkpoint.name,
+            "commit": self.checkpoint.commit,
+            "fingerprint": key_of(self.checkpoint.identity),
+            "weights": self.weights_key,
+        }
+        base = {"base": self.checkpoint.base} if self.checkpoint.base else {}
+        return Manifest(self.key, source | base, self.settings, self.storage, files)
+
+    def reporter(self, stage: str) -> Callable[[int], None]:
+        """A function to call with the bytes of weights that are done so far."""
+        total, budget = self.plan.nbytes, self.budget
+
+        def report(done: int) -> None:
+            if self.progress:
+                self.progress(Event("progress", stage, done, total, memory=budget.used(), budget=budget.limit))
+
+        return report
+
+    def _key_of(self, checkpoint: Checkpoint) -> str:
+        return key_of([key_of(checkpoint.identity), self.storage])
+
+
+class Provided(NamedTuple):
+    folder: Folder
+    """The whole folder, to compile. If it replaces another, it has not been published yet."""
+    path: Path
+    """Where it is once it has been."""
+    cached: bool
+    """Whether its weights were there already."""

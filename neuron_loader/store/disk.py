@@ -1,0 +1,88 @@
+"""Writing, linking and removing files so that a crash, or a disk with few features, does no harm."""
+
+import os
+import shutil
+from pathlib import Path
+
+from neuron_loader.units import MiB
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    sync(path)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.unlink(missing_ok=True)
+    try:
+        os.link(source, destination)
+    except OSError:
+        copy(source, destination)
+
+
+def copy(source: Path, destination: Path) -> None:
+    with source.open("rb") as file, FlushingFile(destination) as sink:
+        shutil.copyfileobj(file, sink, MiB)
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def empty(folder: Path, last: str) -> None:
+    """Remove all that a folder holds. The file that shows it to be ours goes `last`, in case we are killed."""
+    for path in sorted(folder.iterdir(), key=lambda path: path.name == last):
+        remove(path)
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Everything but folders, following no link."""
+    return [
+        Path(parent, name)
+        for parent, folders, files in os.walk(folder)
+        for name in (*files, *(name for name in folders if os.path.islink(os.path.join(parent, name))))
+    ]
+
+
+class FlushingFile:
+    """Writes a file durably, without letting its pages pile up against a container's memory limit."""
+
+    _WINDOW = 64 * MiB
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("wb")
+        self._unflushed = 0
+
+    def __enter__(self) -> "FlushingFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self._flush()
+
+    def write(self, data: bytes, /) -> int:
+        self._unflushed += self._file.write(data)
+        if self._unflushed >= self._WINDOW:
+            self._flush()
+        return len(data)
+
+    def _flush(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self._unflushed = 0
