@@ -1,12 +1,15 @@
 """Every failure that we report on purpose. Each class carries the command line's exit status."""
 
 import errno
+import re
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from neuron_loader.terminal import printable
 
 _BAD_PATH = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG
+_NO_ADDRESS_SPACE = re.compile("can't start new thread|failed to map segment|allocate (static )?memory", re.IGNORECASE)
 
 
 class NeuronLoaderError(Exception):
@@ -67,9 +70,14 @@ def explaining_os_errors() -> Iterator[None]:
     """Turn what the operating system raises into one of our errors, with a remedy."""
     try:
         yield
+    except (ImportError, RuntimeError, SystemError) as error:
+        _blame_address_space(error)
+        raise
     except MemoryError as error:
+        _blame_address_space(error)
         raise ResourceError("The host ran out of memory.", "Free some memory, or lower --max-memory.") from error
     except OSError as error:
+        _blame_address_space(error)
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise ResourceError(message, "Free some disk space and run the command again; it resumes.") from error
@@ -77,3 +85,14 @@ def explaining_os_errors() -> Iterator[None]:
             remedy = "Check the path and its permissions. --out or NEURON_LOADER_CACHE moves what we write."
             raise InputError(message, remedy) from error
         raise NeuronLoaderError(message, "Check the path and the disk, then run the command again.") from error
+
+
+def _blame_address_space(error: Exception) -> None:
+    """Under `ulimit -v` a library, a thread or a mapping is refused while plenty of memory is free."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    is_refusal = isinstance(error, MemoryError | SystemError) or _NO_ADDRESS_SPACE.search(f"{error} {error.__cause__}")
+    if limit != resource.RLIM_INFINITY and is_refusal:
+        raise ResourceError(
+            f"This process has used up its {limit >> 20} MiB of address space, which `ulimit -v` sets.",
+            "Lift that limit: libraries and threads reserve far more than they use. --max-memory bounds what we use.",
+        ) from error

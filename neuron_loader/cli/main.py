@@ -9,6 +9,7 @@ from importlib import import_module
 import click
 
 from neuron_loader import __version__
+from neuron_loader.cli.streams import secure_streams
 
 COMMANDS = ("prepare", "plan", "verify", "generate", "compile", "serve", "doctor", "cache")
 
@@ -56,6 +57,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    secure_streams()
     # The hub client's own bars would fight ours for the terminal.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
