@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         push_cache,
     )
     from neuron_loader.api.compile import Compiled, compile
+    from neuron_loader.api.doctor import Diagnosis, Finding, diagnose
     from neuron_loader.api.forecast import Forecast
     from neuron_loader.api.generate import Generated, generate
     from neuron_loader.api.load import load
@@ -41,7 +42,9 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheItem",
     "Compiled",
+    "Diagnosis",
     "Event",
+    "Finding",
     "Forecast",
     "Generated",
     "InputError",
@@ -57,6 +60,7 @@ __all__ = [
     "VerificationError",
     "Verified",
     "compile",
+    "diagnose",
     "generate",
     "iter_tensors",
     "list_cache",
@@ -80,6 +84,9 @@ _HOMES = {
     "Transferred": "cache",
     "compile": "compile",
     "Compiled": "compile",
+    "diagnose": "doctor",
+    "Diagnosis": "doctor",
+    "Finding": "doctor",
     "Forecast": "forecast",
     "generate": "generate",
     "Generated": "generate",

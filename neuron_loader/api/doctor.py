@@ -17,6 +17,8 @@ from neuron_loader.remedies.logs import diagnose_log
 from neuron_loader.remedies.rule import Finding
 from neuron_loader.terminal import printable
 
+__all__ = ["Diagnosis", "Finding", "diagnose"]
+
 
 @dataclass(frozen=True)
 class Diagnosis:

@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import re
 import shlex
 import subprocess
@@ -7,8 +8,10 @@ import sys
 import time
 from pathlib import Path
 
+import click
 import pytest
 
+from neuron_loader import diagnose
 from neuron_loader.api.doctor import examine_host
 from neuron_loader.doctor import checks, sdk_cache
 from neuron_loader.host import packages
@@ -260,3 +263,16 @@ def test_the_command_on_logs(tmp_path):
     assert (healthy.returncode, json.loads(healthy.stdout)["findings"]) == (0, [])
     absent = doctor("--log", tmp_path / "absent.log")
     assert absent.returncode == 2 and "absent.log cannot be read" in absent.stderr
+
+
+def test_a_terminal_of_80_columns_gets_whole_words_and_a_command_to_paste(tmp_path):
+    log = write(tmp_path / "log", SAMPLES["mixed-releases"][0])
+    reading, terminal = pty.openpty()
+    command = [sys.executable, "-m", "neuron_loader", "doctor", "--log", log]
+    subprocess.run(command, stdout=terminal, env={**os.environ, "COLUMNS": "80"})
+    text = click.unstyle(os.read(reading, 4096).decode()).replace("\r", "")
+    os.close(reading), os.close(terminal)
+    assert max(map(len, text.splitlines())) <= 80
+    [finding] = diagnose(log).findings
+    assert finding.cause in " ".join(text.split())
+    assert shlex.split(text.partition("fix:")[2].replace("\\\n", "")) == shlex.split(finding.fix)
