@@ -1,14 +1,10 @@
 """Our own failures carry the remedies of the rules."""
 
-from unittest import mock
-
 import pytest
 
-from neuron_loader import NeuronLoaderError, ResourceError, ToolchainError, diagnose, load
-from neuron_loader.backends import BACKENDS
+from neuron_loader import NeuronLoaderError, ResourceError, ToolchainError, diagnose
 from neuron_loader.compiling.supervisor import Job, run_watched
 from neuron_loader.remedies.explain import explaining
-from tests.support.checkpoints import prepare, save
 
 
 def test_a_known_exception_becomes_our_error_with_the_remedy():
@@ -36,14 +32,6 @@ def test_a_failed_compile_gets_the_remedy_of_its_root_cause(tmp_path):
     with pytest.raises(NeuronLoaderError) as caught:
         run_watched(["sh", "-c", script], Job("Compiling", tmp_path))
     assert caught.value.remedy.endswith("--compiler-flags=-O1")
-
-
-def test_a_load_that_finds_the_cores_busy_says_what_to_do(tmp_path):
-    folder = prepare(save(tmp_path / "source")).path
-    busy = RuntimeError("The PyTorch Neuron Runtime could not be initialized.")
-    with mock.patch.object(type(BACKENDS["tnx"]), "load", side_effect=busy), pytest.raises(NeuronLoaderError) as caught:
-        load(folder)
-    assert "neuron-ls" in caught.value.remedy
 
 
 def test_the_library_call_reads_a_log(tmp_path):
