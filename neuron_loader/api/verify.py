@@ -85,7 +85,7 @@ def verify(
             origins = manifest.source, manifest.source.get("base", manifest.source)
             commits = {origin["model"]: origin["commit"] for origin in origins}
             checkpoint = open_checkpoint(source, revision, adapter=adapter, commits=commits, progress=progress)
-            faults += _against_source(manifest, checkpoint, budget, progress)
+            faults += _against_source(root, manifest, checkpoint, budget, progress)
     remedy = PREPARE_AGAIN if faults else "Run `neuron-prep compile` on it, with the options that made those graphs."
     faults += in_graphs
     tensors = sum(len(record.tensors) for record in manifest.files.values())
@@ -103,10 +103,10 @@ def verify(
 
 
 def _against_source(
-    manifest: Manifest, checkpoint: Checkpoint, budget: Budget, progress: Progress | None
+    root: Path, manifest: Manifest, checkpoint: Checkpoint, budget: Budget, progress: Progress | None
 ) -> Iterable[Fault]:
     try:
         plan = make_plan(checkpoint, manifest.settings)
     except InputError as error:
         return [Fault(CONFIG, None, f"is for another model: {error.message}")]
-    return source_faults(manifest, Order(checkpoint, manifest.settings, plan, budget, progress))
+    return source_faults(root, manifest, Order(checkpoint, manifest.settings, plan, budget, progress))

@@ -1,19 +1,22 @@
 """Compares prepared folders with a checkpoint, by converting it without writing."""
 
+import json
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
+from neuron_loader.backends import BACKENDS
 from neuron_loader.checkpoint.companions import contents
+from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.plans.outputs import Piece, header
 from neuron_loader.preparing.convert import require_unchanged
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.checking import Fault
-from neuron_loader.store.manifest import CONFIG, FileRecord, Manifest, checksum
+from neuron_loader.store.manifest import CONFIG, FileRecord, Manifest, checksum, file_record
 from neuron_loader.stream.executor import execute
 from neuron_loader.stream.writer import Writer
 from neuron_loader.units import MiB
@@ -21,11 +24,13 @@ from neuron_loader.units import MiB
 _QUIET_BYTES = 256 * MiB  # another model is nearly always told apart sooner
 
 
-def source_faults(manifest: Manifest, order: Order) -> Iterator[Fault]:
+def source_faults(root: Path, manifest: Manifest, order: Order) -> Iterator[Fault]:
     """Each file and tensor that the order would not give as `manifest` has it."""
     expected = {name: record.checksum for name, record in companion_records(order).items()}
     expected |= _header_checksums(order) | {CONFIG: checksum(order.plan.config_json)}
     recorded = {name: record.checksum for name, record in manifest.files.items()}
+    if _has_earlier_config(root, manifest, order):
+        expected[CONFIG] = recorded[CONFIG]
     differing = sorted(name for name in {*expected, *recorded} if expected.get(name) != recorded.get(name))
     yield from (Fault(name, None, "differs from the source") for name in differing)
 
@@ -61,6 +66,15 @@ def companion_records(order: Order) -> dict[str, FileRecord]:
             size += len(data)
         records[name] = FileRecord(size, hasher.hexdigest())
     return records
+
+
+def _has_earlier_config(root: Path, manifest: Manifest, order: Order) -> bool:
+    """Whether the folder's config.json is the order's, but for mends that an earlier release did not make."""
+    with suppress(OSError, ValueError, NeuronLoaderError):
+        if file_record(root / CONFIG) == manifest.files[CONFIG]:
+            mended = BACKENDS[order.settings.layout].library_config(json.loads((root / CONFIG).read_bytes()))
+            return bool(mended == json.loads(order.plan.config_json))
+    return False
 
 
 def _header_checksums(order: Order) -> dict[str, str]:

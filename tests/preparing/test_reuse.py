@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 
 import neuron_loader
+from neuron_loader.backends import BACKENDS
 from neuron_loader.paths import weights_dir
 from neuron_loader.preparing import compare
 from tests.host.trees import write
@@ -123,3 +124,12 @@ def test_force_mends_the_folder_that_a_copied_source_was_given(source, tmp_path)
     (folder / LAYER).write_bytes(bytes((folder / LAYER).stat().st_size))
     assert prepare(copy, force=True).path == folder and neuron_loader.verify(folder, source).ok
     assert prepare(source).cached
+
+
+def test_a_config_that_an_earlier_release_left_unmended_still_matches_its_source(tmp_path, monkeypatch):
+    source = save(tmp_path / "source", pad_token_id=-1)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(type(BACKENDS["nxdi"]), "library_config", lambda self, config: dict(config))
+        folder = prepare(source, layout="nxdi").path
+    assert json.loads((folder / "config.json").read_text())["pad_token_id"] == -1
+    assert neuron_loader.verify(folder, source).ok
