@@ -13,11 +13,13 @@ from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, explaining_os_errors
 from neuron_loader.events import Progress, warn
 from neuron_loader.paths import cache_root
-from neuron_loader.store import transfer
 from neuron_loader.store.holdings import list_holdings
 from neuron_loader.store.inventory import list_items
 from neuron_loader.store.items import Item, prune, total_bytes
+from neuron_loader.store.pulling import pull
+from neuron_loader.store.pushing import push
 from neuron_loader.store.remote import open_remote
+from neuron_loader.store.transfer import Only, Tally
 from neuron_loader.units import format_size, parse_size
 
 _Path = str | os.PathLike[str]
@@ -125,7 +127,7 @@ def push_cache(
     store: _Path,
     names: _Names = (),
     *,
-    only: transfer.Only = None,
+    only: Only = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Transferred:
@@ -133,26 +135,26 @@ def push_cache(
 
     `only` is "weights" or "graphs". An item that cannot be copied is passed over, and named in `failed`.
     """
-    return _transfer(transfer.push, store, names, only, force, progress)
+    return _transfer(push, store, names, only, force, progress)
 
 
 def pull_cache(
     store: _Path,
     names: _Names = (),
     *,
-    only: transfer.Only = None,
+    only: Only = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Transferred:
     """Copy what the cache lacks from `store`. The arguments and the result are as for `push_cache`."""
-    return _transfer(transfer.pull, store, names, only, force, progress)
+    return _transfer(pull, store, names, only, force, progress)
 
 
 def _transfer(
-    copy: Callable[..., transfer.Tally],
+    copy: Callable[..., Tally],
     store: _Path,
     names: _Names,
-    only: transfer.Only,
+    only: Only,
     force: bool,
     progress: Progress | None,
 ) -> Transferred:

@@ -59,6 +59,8 @@ def is_plain_name(name: str) -> bool:
 
 
 def _conforms(value: Any, hint: Any, depth: int) -> bool:
+    if hint is str:  # a manifest may have 100,000
+        return isinstance(value, str)
     origin, arguments = get_origin(hint), get_args(hint)
     if hint is Any:
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

@@ -248,7 +248,7 @@ def test_too_little_disk_is_refused_first(directory, monkeypatch, other_machine)
     graph("token")
     push(str(directory))
     other_machine()
-    monkeypatch.setattr("neuron_loader.store.transfer.free_disk", lambda path: 10)
+    monkeypatch.setattr("neuron_loader.store.pulling.free_disk", lambda path: 10)
     with pytest.raises(ResourceError, match="10 B free"):
         pull(str(directory))
 
