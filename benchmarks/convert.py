@@ -23,6 +23,7 @@ from unittest import mock
 
 import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
+from benchmarks.make_fine_tune import make_adapter, make_edition
 from benchmarks.measure import cached_bytes, evict, kept_cold, measure, settle
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
@@ -36,8 +37,9 @@ CHECKPOINTS = {
     "2 layers": {**SHAPES["llama-3-8b"], "num_hidden_layers": 2},
     "1 Mixtral layer": {**SHAPES["mixtral-8x7b"], "num_hidden_layers": 1},
 }
+EDITIONS = {"8 layers in FP8": "fp8", "8 layers in GPTQ": "gptq"}
 LATENCY = 0.03
-SOURCE, OUT = "{source}", "{out}"
+SOURCE, ADAPTER, OUT = "{source}", "{adapter}", "{out}"
 
 
 class Way(NamedTuple):
@@ -54,8 +56,8 @@ def ours(*flags, model=SOURCE, program=("-m", "neuron_loader")):
     return [sys.executable, *program, model, *fixed, *flags]
 
 
-def peer(name, *flags):
-    return [sys.executable, "-m", f"benchmarks.peers.{name}", SOURCE, OUT, *flags]
+def peer(name, *flags, model=SOURCE):
+    return [sys.executable, "-m", f"benchmarks.peers.{name}", model, OUT, *flags]
 
 
 COPY = ["cp", "-rL", SOURCE, OUT]
@@ -93,6 +95,12 @@ WAYS = {
     "cp, RAM to RAM": Way(COPY, "8 layers", in_ram=True),
     "torch script, RAM to RAM": Way(peer("torch_script"), "8 layers", "torch", in_ram=True),
     "ours, Mixtral, 128 MiB": Way(ours("--max-memory", "128MiB"), "1 Mixtral layer"),
+    "ours, 8 layers": Way(ours(), "8 layers"),
+    "ours, adapter": Way(ours(model=ADAPTER), "8 layers"),
+    "ours, adapter, 128 MiB": Way(ours("--max-memory", "128MiB", model=ADAPTER), "8 layers", same_as="ours, adapter"),
+    "PEFT's merge and save": Way(peer("peft_merge", model=ADAPTER), "8 layers", "peft"),
+    "ours, from FP8": Way(ours(), "8 layers in FP8"),
+    "ours, from GPTQ": Way(ours(), "8 layers in GPTQ"),
 }
 RATIOS = [
     ("ours", "cp", "seconds"),
@@ -109,12 +117,20 @@ RATIOS = [
     ("torch script, s8", "ours, s8", "seconds"),
     ("NxDI's own sharder", "ours, nxdi", "seconds"),
     ("ours, RAM to RAM", "cp, RAM to RAM", "seconds"),
+    ("PEFT's merge and save", "ours, adapter", "seconds"),
+    ("ours, adapter", "ours, 8 layers", "cpu"),
+    ("ours, from FP8", "ours, 8 layers", "cpu"),
+    ("ours, from GPTQ", "ours, 8 layers", "cpu"),
 ]
 
 
 def checkpoint_of(way, work):
     folder = work / way.checkpoint.replace(" ", "-")
-    return folder if (folder / "config.json").exists() else make_checkpoint(folder, CHECKPOINTS[way.checkpoint])
+    if (folder / "config.json").exists():
+        return folder
+    if way.checkpoint in EDITIONS:
+        return make_edition(folder, CHECKPOINTS["8 layers"], EDITIONS[way.checkpoint])
+    return make_checkpoint(folder, CHECKPOINTS[way.checkpoint])
 
 
 def run(way, work, checksums):
@@ -124,9 +140,11 @@ def run(way, work, checksums):
         scratch, out = Path(name), Path(name, "out")
         if way.in_ram:
             source = shutil.copytree(source, scratch / "source")
+        adapter = make_adapter(scratch / "adapter", source) if ADAPTER in way.command else None
         evict(source)
+        evict(scratch)
         settle(work)
-        command = [{SOURCE: source, OUT: out}.get(word, word) for word in way.command]
+        command = [{SOURCE: source, ADAPTER: adapter, OUT: out}.get(word, word) for word in way.command]
         places = {"HF_ENDPOINT": hub.url, "HF_HOME": f"{name}/hub", "NEURON_LOADER_CACHE": f"{name}/cache"}
         with kept_cold(source) if REPO in command else nullcontext():
             figures = measure(command, scratch, {**places, "HF_TOKEN": "dummy", "HF_HUB_DISABLE_XET": "1"})
