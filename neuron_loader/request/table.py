@@ -51,6 +51,12 @@ class Options(TypedDict, total=False):
     revision: Annotated[
         str | None, Option("source", "Branch, tag or commit of a hub model.", parsing.text, "REV", "main", in_vllm=True)
     ]
+    adapter: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "source", "Merge this LoRA adapter into the model: a folder, hub id or S3 prefix.", parsing.path, "ADAPTER"
+        ),
+    ]
     tp: Annotated[
         int | None,
         Option(
