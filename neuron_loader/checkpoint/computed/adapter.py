@@ -52,7 +52,7 @@ def merged(base: Checkpoint, adapter: Adapter, progress: Progress | None) -> Che
     for name, tensor in saved.items():
         old = tensors.get(name)
         if old is None:
-            raise _mismatch(base, adapter, f"it has no {name}")
+            raise _mismatch(base, adapter, f"it has no place for {tensor.name}")
         if old.shape[name in ends :] != tensor.shape[name in ends :] or not tensor.shape:
             raise _mismatch(base, adapter, f"its {name} is {list(old.shape)}, and the adapter's {list(tensor.shape)}")
         tensors[name] = replace(tensor, name=name)

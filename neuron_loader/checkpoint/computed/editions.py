@@ -177,7 +177,9 @@ def _read(parts: Parts, method: Method, description: Description, naming: Naming
     # AutoGPTQ gave every layer a bias of zeros, whether or not the model has one there.
     if bias and not naming.has_bias(parts.module) and not bias.place.read(bias.offset, bias.extent).strip(b"\0"):
         parts.taken.add(bias.name)
-    tensor = Computed(formula, naming.own_dtype).tensor(f"{parts.module}.weight")
+    embedding = parts.tensors.get(f"{naming.stored(naming.embedding)}.weight")
+    own_dtype = embedding.dtype if embedding and embedding.dtype in FLOATS else "BF16"  # --dtype's default follows it
+    tensor = Computed(formula, own_dtype).tensor(f"{parts.module}.weight")
     return tensor.T if inputs_first != naming.is_inputs_first(parts.module) else tensor
 
 

@@ -1,7 +1,6 @@
 """What adapters and quantised editions need to know of a model's family: its modules' names and kinds."""
 
 from neuron_loader.checkpoint.types import Checkpoint
-from neuron_loader.dtypes import FLOATS, TYPES
 from neuron_loader.families import FAMILIES
 
 HEAD = "lm_head"
@@ -14,11 +13,6 @@ class Naming:
         self._config, self._family = checkpoint.config, FAMILIES[checkpoint.architecture.family]
         self._prefixed = any(name.startswith(self._family.prefix) for name in checkpoint.tensors)
         self.embedding = self._family.embedding
-
-    @property
-    def own_dtype(self) -> str:
-        """The type that the config gives the model."""
-        return next((dtype for dtype in FLOATS if TYPES[dtype][0] == self._config.get("torch_dtype")), "BF16")
 
     def in_model(self, module: str) -> str:
         """As transformers' whole language model calls it."""

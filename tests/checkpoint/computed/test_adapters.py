@@ -11,6 +11,8 @@ from neuron_loader import InputError, NeuronLoaderError
 from neuron_loader.checkpoint import s3
 from tests.checkpoint.computed.support import (
     EDITIONS,
+    SMALL,
+    SMALL_AND_TIGHT,
     edit_json,
     edit_tensors,
     factors,
@@ -18,7 +20,7 @@ from tests.checkpoint.computed.support import (
     saved_plain,
 )
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
-from tests.support.geometry import TINY, TINY_AND_TIGHT, using
+from tests.support.geometry import using
 from tests.support.hub import REPO, serving
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -127,7 +129,9 @@ def test_the_adapters_tokenizer_and_template_win(own, kept, base, adapter):
     assert all(b"own" in made[name] for name in own)
 
 
-@pytest.mark.parametrize(("keywords", "geometry"), [({}, TINY_AND_TIGHT), ({"quantize": "s8", "layout": "nxdi"}, TINY)])
+@pytest.mark.parametrize(
+    ("keywords", "geometry"), [({}, SMALL_AND_TIGHT), ({"quantize": "s8", "layout": "nxdi"}, SMALL)]
+)
 def test_a_base_on_the_hub_is_fetched_once(keywords, geometry, hub, base, adapter, tmp_path, private_cache):
     expected = contents(prepare(adapter, out=tmp_path / "local", **keywords).path)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=REPO)
@@ -165,7 +169,7 @@ def test_both_from_s3_with_an_interruption(bucket, base, adapter, expected, tmp_
                 raise KeyboardInterrupt
 
     keywords = {"adapter": f"{bucket}/adapter", "out": tmp_path / "out", "progress": interrupt}
-    with using(TINY), pytest.raises(KeyboardInterrupt):
+    with using(SMALL), pytest.raises(KeyboardInterrupt):
         prepare(f"{bucket}/base", **keywords)
     starts.clear()
     assert contents(prepare(f"{bucket}/base", **keywords, progress=interrupt).path) == expected
@@ -207,7 +211,7 @@ REFUSED = {
     "no tensors": (tensors(lambda old: {}), "no LoRA factors"),
     "ZeRO-3": (adding(f"{Q}.lora_A.weight", 0), "ZeRO-3"),
     "an unknown factor": (adding(f"{Q}.lora_E", 4, 1), "lora_E"),
-    "a module that the base lacks": (adding("base_model.model.score.weight", 2, 32), "no score.weight"),
+    "a module that the base lacks": (adding("base_model.model.score.weight", 2, 32), "no place for .*score"),
     "one end grown": (adding("base_model.model.lm_head.weight", 70, 32), "67 rows and lm_head.weight with 70"),
     "a wider base": (other_base(intermediate_size=64), r"does not match.*\[64, 32\].*\n.*--adapter"),
     "a shallower base": (other_base(num_hidden_layers=1), "does not match.*layers.1.*\n.*--adapter"),

@@ -76,6 +76,7 @@ def trained(folder, case, dtype=torch.float32):
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_config(MODELS[case.model](), dtype=dtype)
     base.save_pretrained(folder / "base")
+    (folder / "base/generation_config.json").unlink()
     base = base.from_pretrained(folder / "base", dtype=torch.float32)
     if case.vocabulary:
         base.resize_token_embeddings(case.vocabulary, mean_resizing=False)
@@ -103,7 +104,8 @@ def test_the_merge_is_the_model_that_was_trained(name, tmp_path, caplog):
             np.testing.assert_allclose(tensor, theirs[key], atol=1e-7, rtol=1e-6, err_msg=key)
 
     layout = "nxdi" if case.model in ("qwen2", "mixtral", "tied") else "tnx"
-    assert contents(prepare(adapter, layout=layout).path) == contents(prepare(plain, layout=layout).path)
+    rounded = saved_plain(adapter, tmp_path / "rounded")
+    assert contents(prepare(adapter, layout=layout).path) == contents(prepare(rounded, layout=layout).path)
     assert not [record for record in caplog.records if record.name == "neuron_loader" and "adapter" in record.message]
 
 

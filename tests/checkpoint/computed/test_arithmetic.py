@@ -7,9 +7,17 @@ import pytest
 
 from neuron_loader.checkpoint.computed import operands, place
 from neuron_loader.checkpoint.computed.arithmetic import add_low_rank, on_grid
-from tests.checkpoint.computed.support import EDITIONS, computed, factors, save_adapter, saved_plain
+from tests.checkpoint.computed.support import (
+    EDITIONS,
+    SMALL,
+    SMALL_AND_TIGHT,
+    computed,
+    factors,
+    save_adapter,
+    saved_plain,
+)
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
-from tests.support.geometry import TINY, TINY_AND_TIGHT, using
+from tests.support.geometry import using
 
 
 @pytest.mark.parametrize("rank", [1, 2, 16, 32, 33, 256, 4096])
@@ -38,7 +46,7 @@ def test_the_bytes_do_not_depend_on_the_geometry(keywords, dora, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", save(tmp_path / "base"), factors(weights(), dora=dora), use_dora=dora)
     plain = saved_plain(adapter, tmp_path / "plain", keywords.get("dtype", "bf16").upper())
     expected = contents(prepare(plain, **keywords).path)
-    for geometry in (None, TINY, TINY_AND_TIGHT):
+    for geometry in (None, SMALL, SMALL_AND_TIGHT):
         with using(geometry):
             assert contents(prepare(adapter, force=True, **keywords).path) == expected
 

@@ -10,6 +10,7 @@ import neuron_loader
 from neuron_loader import InputError
 from tests.checkpoint.computed.support import (
     EDITIONS,
+    SMALL,
     computed,
     digest,
     edit_json,
@@ -19,7 +20,7 @@ from tests.checkpoint.computed.support import (
     saved_plain,
 )
 from tests.support.checkpoints import contents, prepare, save
-from tests.support.geometry import TINY, using
+from tests.support.geometry import using
 
 NAMES = sorted(folder.name for folder in EDITIONS.iterdir())
 UP = "model.layers.0.mlp.up_proj"
@@ -52,7 +53,7 @@ def test_an_edition_is_prepared_as_its_expansion_is(name, tmp_path):
     index = NAMES.index(name)  # between them, the editions meet every pairing
     dtype, keywords = ("bf16", "f16", "f32")[index % 3], {"layout": ("tnx", "nxdi")[index % 2]}
     plain = saved_plain(EDITIONS / name, tmp_path / "plain", dtype.upper())
-    for quantize, geometry in ((None, TINY), ("s8", None)):
+    for quantize, geometry in ((None, SMALL), ("s8", None)):
         with using(geometry):
             made = prepare(EDITIONS / name, dtype=dtype, quantize=quantize, **keywords).path
         assert contents(made) == contents(prepare(plain, dtype=dtype, quantize=quantize, **keywords).path)
@@ -70,7 +71,7 @@ def test_an_adapter_is_added_before_the_expansion_is_rounded(name, dora, tmp_pat
     if dora:
         expected *= (length / np.linalg.norm(expected, axis=1))[:, None]
     np.testing.assert_allclose(computed(adapter)[1][f"{UP}.weight"], expected, rtol=1e-6, atol=1e-7)
-    with using(TINY):
+    with using(SMALL):
         made = prepare(adapter, dtype="bf16").path
     assert contents(made) == contents(prepare(saved_plain(adapter, tmp_path / "plain"), dtype="bf16").path)
 
