@@ -159,7 +159,7 @@ def test_an_edition_on_the_hub_is_a_cache_hit_without_a_fetch(hub):
 def test_both_from_s3_with_an_interruption(bucket, base, adapter, expected, tmp_path, monkeypatch):
     for file in (*base.iterdir(), *adapter.iterdir()):
         s3.client().upload_file(str(file), bucket.removeprefix("s3://"), f"{file.parent.name}/{file.name}")
-    monkeypatch.setattr("neuron_loader.api.convert.JOURNAL_EVERY", 1000)
+    monkeypatch.setattr("neuron_loader.preparing.convert.JOURNAL_EVERY", 1000)
     starts = []
 
     def interrupt(event):
@@ -169,7 +169,7 @@ def test_both_from_s3_with_an_interruption(bucket, base, adapter, expected, tmp_
                 raise KeyboardInterrupt
 
     keywords = {"adapter": f"{bucket}/adapter", "out": tmp_path / "out", "progress": interrupt}
-    with using(SMALL), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         prepare(f"{bucket}/base", **keywords)
     starts.clear()
     assert contents(prepare(f"{bucket}/base", **keywords, progress=interrupt).path) == expected
