@@ -5,9 +5,23 @@ import pytest
 from hypothesis import settings
 
 from neuron_loader.checkpoint import s3
+from tests.support.skipping import Inapplicable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-libraries", action="store_true", help="fail a test that skips for want of a library")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Only a test that a library's own release cannot take may still skip, and it says so with `Inapplicable`."""
+    report = yield
+    if report.skipped and item.config.getoption("require_libraries") and not call.excinfo.errisinstance(Inapplicable):
+        report.outcome, report.longrepr = "failed", f"A required test was skipped: {call.excinfo.value}"
+    return report
 
 
 @pytest.fixture(autouse=True)

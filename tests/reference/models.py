@@ -6,9 +6,8 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from tests.conformance.checkpoint import write_checkpoint
+from tests.support.downloads import download
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT2 = "openai-community/gpt2"
 WORDS = "abcdefghijklmnop"
 
 _SMALL = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -59,10 +58,8 @@ def greedy(model, token_ids, count):
 
 def downloaded(name):
     """A real model's folder in the hub's cache. Skips the test if it cannot be had."""
-    from huggingface_hub import snapshot_download
-
     try:
-        return snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+        return download(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
 

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from neuron_loader import generate, prepare
-from tests.reference.models import GPT2, SMOLLM, downloaded, from_pretrained, greedy
+from tests.reference.models import downloaded, from_pretrained, greedy
+from tests.support.downloads import GPT2, SMOLLM
 
 PROMPT = "The capital of France is"
 COUNT = 8
