@@ -1,10 +1,12 @@
 """Our settings in NxD Inference's terms: its model class for a family, and the keywords of its NeuronConfig."""
 
+import json
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.errors import InputError, ToolchainError, UnsupportedError
+from neuron_loader.backends.nxdi.mends import mends
+from neuron_loader.errors import InputError, ToolchainError
 from neuron_loader.settings import TORCH_DTYPES, Settings
 from neuron_loader.store.manifest import Folder
 
@@ -64,7 +66,7 @@ def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
     }
 
 
-def model_class(config: dict[str, Any], seq_len: int) -> Any:
+def model_class(config: dict[str, Any]) -> Any:
     """NxDI's class for a model with this Hugging Face config."""
     family = config["model_type"]
     package = f"neuronx_distributed_inference.models.{family}"
@@ -76,23 +78,22 @@ def model_class(config: dict[str, Any], seq_len: int) -> Any:
                 f"NxD Inference's {family} model cannot be imported: {error}.",
                 "Install NxD Inference 0.8 or newer, then run `neuron-prep doctor`.",
             ) from error
-    # Before 0.9 there is no Mistral class. Llama's is the same model for as long as the window hides nothing.
-    if (window := config.get("sliding_window")) and window < seq_len:
-        raise UnsupportedError(
-            f"This NxD Inference has no sliding window for Mistral, and {seq_len} tokens outgrow the model's {window}.",
-            f"Use --max-model-len {window} or less, or NxD Inference 0.9 or newer.",
-        )
-    return model_class({"model_type": "llama"}, seq_len)
+    return model_class({"model_type": "llama"})  # before 0.9 there is no Mistral class, and Llama's is the same model
 
 
-def build(cls: Any, config_folder: Path, keywords: dict[str, Any]) -> Any:
-    """An instance of `cls` that has read nothing but the config.json in `config_folder`."""
+def build(config_folder: Path, keywords: dict[str, Any]) -> Any:
+    """NxDI's model, which has read nothing but the config.json in `config_folder`."""
+    published = json.loads((config_folder / "config.json").read_bytes())
+    cls = model_class(published)
     from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+
+    def load_config(config: Any) -> None:
+        load_pretrained_config(str(config_folder))(config)
+        vars(config).update(mends(published, keywords["seq_len"]))
 
     try:
         neuron_config = cls.get_neuron_config_cls()(**keywords)
-        config = cls.get_config_cls()(neuron_config, load_config=load_pretrained_config(str(config_folder)))
-        return cls(str(config_folder), config)
+        return cls(str(config_folder), cls.get_config_cls()(neuron_config, load_config=load_config))
     except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
         raise InputError(
             f"NxD Inference refuses these settings: {error}", "Change --neuron-config or the shape options."

@@ -2,11 +2,13 @@
 
 import json
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.backends.nxdi.application import build, model_class
+from neuron_loader.backends.nxd.compilers import resumable_compilers
+from neuron_loader.backends.nxd.flags import with_user_flags
+from neuron_loader.backends.nxd.weightless import weightless_tracing
+from neuron_loader.backends.nxdi.application import build
 from neuron_loader.backends.nxdi.signature import Signature
 
 # The first would make the graphs expect rewritten rank files, and the second would trace for the CPU.
@@ -35,30 +37,18 @@ def describe(config_folder: Path, keywords: dict[str, Any], out: Path) -> Signat
     }
 
 
-def compile_model(config_folder: Path, keywords: dict[str, Any], compiler_flags: str, out: Path) -> None:
-    """Trace and compile every graph into `out`/model.pt."""
-    model = _model(config_folder, keywords)
+def compile_model(name: str, facts: dict[str, Any], cache: Path, out: Path) -> None:
+    """Trace and compile every graph into `out`/model.pt. It sees only the `facts` that the file's key covers."""
+    out.mkdir()
+    (out / "config.json").write_text(json.dumps(facts["model"]))
+    model = _model(out, facts["neuron_config"])
     for submodel in model.models:
-        submodel.compiler_args += f" {compiler_flags}"
-    _compile_one_at_a_time()
-    model.compile(str(out))
+        submodel.compiler_args = with_user_flags(submodel.compiler_args, facts["compiler_flags"])
+    with weightless_tracing(), resumable_compilers(cache, name, facts["versions"]):
+        model.compile(str(out))
 
 
 def _model(config_folder: Path, keywords: dict[str, Any]) -> Any:
     for name in _HARMFUL_VARIABLES:
         os.environ.pop(name, None)
-    config = json.loads((config_folder / "config.json").read_bytes())
-    return build(model_class(config, keywords["seq_len"]), config_folder, keywords)
-
-
-def _compile_one_at_a_time() -> None:
-    """NxD starts a compiler for every bucket at once, from a pool of threads, and has no setting for it."""
-    from neuronx_distributed.trace import model_builder
-
-    compile_graph, turn = model_builder.neuron_xla_compile, threading.Lock()
-
-    def compile_in_turn(*arguments: Any, **keywords: Any) -> Any:
-        with turn:
-            return compile_graph(*arguments, **keywords)
-
-    model_builder.neuron_xla_compile = compile_in_turn
+    return build(config_folder, keywords)

@@ -4,7 +4,6 @@ The cache keeps model.pt, which holds every graph and no weights. A set of graph
 load: that file, NxDI's neuron_config.json, the list of weights that the graphs take, and a link to the rank files.
 """
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.backends.nxdi import child
-from neuron_loader.backends.nxdi.application import keywords_for
+from neuron_loader.backends.nxdi.keys import earlier_facts, graph_facts
+from neuron_loader.backends.nxdi.mends import mends
 from neuron_loader.backends.nxdi.remote_commands import compile_elsewhere
 from neuron_loader.backends.nxdi.signature import WEIGHTS, check_rank_files, write_signature
-from neuron_loader.compiling.compiler import compiler_options
 from neuron_loader.compiling.sets import Compiled, CompiledGraph, Request, can_add_sets, set_name, sets_dir
 from neuron_loader.compiling.supervisor import Job, call_watched
 from neuron_loader.errors import ResourceError
@@ -24,29 +23,14 @@ from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
 
 MODEL = "model.pt"
 
-# Fields that never reach a graph, and that a fine-tune often changes.
-_NOT_IN_GRAPHS = {
-    "_name_or_path",
-    "bos_token_id",
-    "dtype",
-    "eos_token_id",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-}
-_VARIABLES_IN_GRAPHS = ("DISABLE_NUMERIC_CC_TOKEN", "NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG")
-
 
 def compile_graphs(request: Request) -> Compiled:
     """The folder's set of graphs for these settings, made now if it is not there."""
     folder, settings = request.folder, request.settings
-    facts = _graph_facts(request)
-    set_facts = {"settings": settings.to_json(), "graphs": key_of(facts)}
-    if (sets_dir(folder) / key_of(set_facts)).exists() or can_add_sets(folder):
-        root, weights = sets_dir(folder), Path("../..", WEIGHTS)
-    else:
-        root, weights = graphs_dir(), folder.path / WEIGHTS
-        set_facts |= {"folder": str(folder.path), "weights": folder.manifest.key}
+    current = graph_facts(request)
+    facts = next((each for each in (current, *earlier_facts(request)) if _is_compiled(request, each)), current)
+    root, set_facts = _place_of_set(request, facts)
+    weights = Path("../..", WEIGHTS) if root == sets_dir(folder) else folder.path / WEIGHTS
     graph = CompiledGraph(_name(request), cached=True)
 
     def build(new: Path, scratch: Path) -> None:
@@ -66,17 +50,20 @@ def compile_graphs(request: Request) -> Compiled:
         return Compiled(graphs.path, settings, [graph])
 
 
-def _graph_facts(request: Request) -> dict[str, Any]:
-    """Everything that decides model.pt."""
-    settings = request.settings
-    return {
-        "model": {name: value for name, value in request.folder.config.items() if name not in _NOT_IN_GRAPHS},
-        "neuron_config": keywords_for(request.folder, settings),
-        "target": compiler_options(settings)["target"],
-        "compiler_flags": settings.compiler_flags,
-        "environment": {name: os.environ[name] for name in _VARIABLES_IN_GRAPHS if name in os.environ},
-        "versions": dict(request.toolchain.versions),
-    }
+def _place_of_set(request: Request, facts: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Where the set that holds this model.pt belongs, and its own facts."""
+    folder, settings = request.folder, request.settings
+    set_facts = {"settings": settings.to_json(), "graphs": key_of(facts)}
+    if "pad_token_id" in (mended := mends(folder.config, settings.max_model_len)):
+        set_facts["pad_token_id"] = mended["pad_token_id"]  # it is in neuron_config.json, and in no graph
+    if (sets_dir(folder) / key_of(set_facts)).exists() or can_add_sets(folder):
+        return sets_dir(folder), set_facts
+    return graphs_dir(), set_facts | {"folder": str(folder.path), "weights": folder.manifest.key}
+
+
+def _is_compiled(request: Request, facts: dict[str, Any]) -> bool:
+    root, set_facts = _place_of_set(request, facts)
+    return (root / key_of(set_facts)).exists() or (graphs_dir() / key_of(facts)).exists()
 
 
 def _name(request: Request) -> str:
@@ -90,9 +77,8 @@ def _cached_model(request: Request, facts: dict[str, Any]) -> Iterator[Entry]:
 
     def build(new: Path, scratch: Path) -> Usage:
         request.announce_miss(name, facts)
-        # The child sees only what the key covers.
-        (scratch / "config.json").write_text(json.dumps(facts["model"]))
-        arguments = scratch, facts["neuron_config"], facts["compiler_flags"], scratch / "compiled"
+        # Not `facts`, which may be an earlier release's for an entry that turned out to be damaged.
+        arguments = name, graph_facts(request), graphs_dir(), scratch / "compiled"
         job = _job(request, f"Compiling {name}", scratch, facts["target"])
         try:
             _, usage = call_watched(child.compile_model, arguments, job)
@@ -111,6 +97,10 @@ def _job(request: Request, title: str, scratch: Path, target: str) -> Job:
         "BASE_COMPILE_WORK_DIR": str(scratch / "nxd"),
         # The SDK's own cache remembers failures, and would hold a stopped compile against the next try.
         "NEURON_COMPILE_CACHE_URL": str(scratch / "sdk-cache"),
+        # These are among each graph's flags already. Left here, a --cache_dir or a second -O would overrule ours.
+        "NEURON_CC_FLAGS": "",
+        # The SDK's default. With 0, which its guides offer for another fault, experts' sums over the ranks are lost.
+        "XLA_DISABLE_FUNCTIONALIZATION": "1",
         "PATH": os.pathsep.join([str(request.toolchain.compiler.parent), os.environ.get("PATH", os.defpath)]),
         # Without this the SDK asks the device which chip it is, and there may be none.
         "NEURON_PLATFORM_TARGET_OVERRIDE": target,

@@ -15,6 +15,6 @@ def load_model(folder: Folder, settings: Settings, graphs_path: Path, progress: 
     """NxDI's own model, on the device. NxDI maps the rank files itself, so they take no anonymous memory."""
     with loadable(folder, graphs_path, progress) as path:
         check_rank_files(path, settings, read_signature(path))
-        model = model_class(folder.config, settings.max_model_len)(str(path))
+        model = model_class(folder.config)(str(path))
         model.load(str(path))
     return model

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 import neuron_loader
-from neuron_loader import InputError, MismatchError, NeuronLoaderError, ResourceError, UnsupportedError
+from neuron_loader import InputError, MismatchError, NeuronLoaderError, ResourceError
 from neuron_loader.backends.nxdi import compile as graphs
 from neuron_loader.backends.nxdi.application import keywords_for
 from neuron_loader.backends.nxdi.signature import check_rank_files, read_signature
@@ -55,6 +55,7 @@ def test_a_compiled_folder_can_be_moved_and_loaded_with_nothing_else(tmp_path, p
     saved = json.loads((compiled.path / "neuron_config.json").read_text())["neuron_config"]
     assert saved["save_sharded_checkpoint"] and saved["quantized"] and saved["fused_qkv"]
     assert [{"--target=inf2", "-O1"} <= set(call) for call in compiler_calls()] == [True, True]
+    assert not any("-O2" in call for call in compiler_calls())
     assert not compiled.graphs[0].cached and compiled.graphs[0].peak_memory > 0
 
     moved = folder.rename(tmp_path / "moved")
@@ -92,6 +93,22 @@ def test_a_failure_is_not_kept_and_the_shared_work_folder_is_left_alone(tmp_path
 
     monkeypatch.delenv("NEURON_DOUBLE_COMPILER")
     assert not neuron_loader.compile(folder).graphs[0].cached
+
+
+def test_a_stopped_compile_keeps_the_graphs_that_it_finished(tmp_path, monkeypatch, private_cache, compiler_calls):
+    folder, once = prepared(tmp_path / "model"), tmp_path / "bin/neuronx-cc"
+    once.parent.mkdir()
+    # It compiles one graph, and at the next is killed with the job that started it.
+    once.write_text(f'#!/bin/sh\n[ -s "$NEURON_DOUBLE_CALLS" ] && kill -9 $PPID $$\nexec {tnx.BIN}/neuronx-cc "$@"\n')
+    once.chmod(0o755)
+    with monkeypatch.context() as stopping, pytest.raises(ResourceError, match="was killed"):
+        stopping.setenv("PATH", str(once.parent), prepend=os.pathsep)
+        neuron_loader.compile(folder)
+    assert len(compiler_calls()) == 1
+
+    neuron_loader.compile(folder)
+    assert len(compiler_calls()) == 2
+    assert [file.name for file in private_cache.glob("graphs/*/*.*") if file.suffix != ".json"] == ["model.pt"]
 
 
 def test_the_commands_for_a_larger_machine_work(tmp_path, monkeypatch):
@@ -141,8 +158,6 @@ def test_rank_files_that_do_not_fit_the_model_are_refused(tmp_path):
 def test_what_the_library_cannot_do_is_refused_before_compiling(tmp_path, compiler_calls):
     with pytest.raises(InputError, match="refuses these settings: the context is longer"):
         neuron_loader.compile(prepared(tmp_path / "llama"), max_model_len=64, neuron_config={"max_context_length": 99})
-    with pytest.raises(UnsupportedError, match="max_model_len=32 or less"):
-        neuron_loader.compile(prepared(tmp_path / "mistral", {"model_type": "mistral", "sliding_window": 32}))
     assert not compiler_calls()
 
 

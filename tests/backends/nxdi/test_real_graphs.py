@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from neuron_loader import prepare
+from neuron_loader import NeuronLoaderError, compile, prepare
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
 from tests.reference.models import from_pretrained, logits_of, random_checkpoint
@@ -18,7 +18,7 @@ PROMPT = 13
 PLAIN = {"for_vllm": "none"}
 # vLLM samples on the device, so the logits have to be asked for.
 VLLM = {"for_vllm": "0.11.0", "neuron_config": {"output_logits": True}}
-ABSENT_FIELD = object()
+LEFT_OUT = object()
 
 
 def prepared(path, family, fields=None, published=None, **options):
@@ -26,7 +26,7 @@ def prepared(path, family, fields=None, published=None, **options):
     source = path / "source"
     random_checkpoint(source, family, vocab_size=528, **fields or {})  # each rank holds vLLM's top 256
     config = json.loads((source / "config.json").read_text()) | (published or {})
-    config = {name: value for name, value in config.items() if value is not ABSENT_FIELD}
+    config = {name: value for name, value in config.items() if value is not LEFT_OUT}
     (source / "config.json").write_text(json.dumps(config))
     options = {"layout": "nxdi", "dtype": "f32", "max_model_len": 32, "compile": "skip", **PLAIN, **options}
     return prepare(source, out=path / "out", **options).path, logits_of(from_pretrained(source), TOKENS)
@@ -53,6 +53,52 @@ def check(device):
 
 
 @pytest.mark.parametrize("options", [PLAIN, VLLM], ids=["plain", "vllm"])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
 def test_a_family_gives_transformers_logits(tmp_path, check, family, options):
     check(*prepared(tmp_path, family, **options))
+
+
+BUCKETS = {"prompt_buckets": [8, 32], "token_buckets": [8, 32]}
+
+
+@pytest.mark.parametrize(
+    ("family", "published", "options"),
+    [
+        pytest.param("mistral", {"head_dim": LEFT_OUT, "sliding_window": LEFT_OUT}, PLAIN, id="no window"),
+        pytest.param("mistral", {"head_dim": None, "sliding_window": None}, PLAIN, id="null window"),
+        pytest.param("mistral", {"sliding_window": 8}, VLLM, id="short window"),
+        pytest.param("mistral", {"sliding_window": 16}, BUCKETS, id="window among buckets"),
+        pytest.param("mistral", {"sliding_window": 32}, BUCKETS, id="window of the whole length"),
+        pytest.param("llama", {"sliding_window": 8, "head_dim": None, "pad_token_id": -1}, PLAIN, id="leftovers"),
+        pytest.param("qwen2", {"sliding_window": 8, "use_sliding_window": False}, PLAIN, id="unused window"),
+    ],
+)
+def test_configs_as_they_are_published(tmp_path, check, family, published, options):
+    check(*prepared(tmp_path, family, published=published, **options), prompt_lengths=(3, 18))
+
+
+def test_a_tied_model_with_llama_3_rope_and_heads_that_do_not_divide(tmp_path, check):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    fields = {"rope_scaling": rope | {"original_max_position_embeddings": 16}, "tie_word_embeddings": True}
+    check(*prepared(tmp_path, "llama", fields, tp=3, neuron_config={"fused_qkv": True}))
+
+
+def test_a_mistral_with_heads_of_another_size(tmp_path, check):
+    check(*prepared(tmp_path, "mistral", {"head_dim": 12}))
+
+
+def test_a_failed_compile_is_tried_again_with_the_users_flags(tmp_path, device, monkeypatch):
+    """Through the real watched jobs, and with variables that would spoil them."""
+    folder, expected = prepared(tmp_path, "mixtral", compiler_flags="-O3")
+    calls = tmp_path / "calls"
+    monkeypatch.setenv("NEURON_DOUBLE_CALLS", str(calls))
+    monkeypatch.setenv("NEURON_CC_FLAGS", f"--cache_dir={tmp_path} -O2")
+    monkeypatch.setenv("XLA_DISABLE_FUNCTIONALIZATION", "0")
+    with monkeypatch.context() as failing, pytest.raises(NeuronLoaderError, match="XCG815"):
+        failing.setenv("NEURON_DOUBLE_COMPILER", "fail")
+        device(compile, folder)
+    device(compile, folder)
+    levels = [[flag for flag in json.loads(call) if flag.startswith("-O")] for call in calls.read_text().splitlines()]
+    assert levels == [["-O3"]] * 3
+    answer = device(real.run_graphs, folder, TOKENS, PROMPT, cached_only=True)
+    np.testing.assert_allclose(answer["logits"], expected[PROMPT - 1 :], atol=1e-4)

@@ -16,7 +16,7 @@ from neuronx_distributed_inference.models.parameters import parameters
 
 class Submodel:
     def __init__(self, config, tag):
-        self.config, self.tag, self.compiler_args = config, tag, "--model-type=transformer"
+        self.config, self.tag, self.compiler_args = config, tag, "--model-type=transformer -O2"
 
     def get_model_instance(self):
         return self
@@ -48,7 +48,12 @@ class NeuronApplicationBase(torch.nn.Module):
         shutil.rmtree(work, ignore_errors=True)
 
         def compile_graph(submodel):
-            return model_builder.neuron_xla_compile(b"graph", submodel.compiler_args, work_dir=work / submodel.tag)
+            model_builder.ModelBuilder().add(submodel.tag, submodel)
+            graph = f"{submodel.tag} {parameters(self.config).keys()} {self.neuron_config.seq_len}".encode()
+            target = getattr(self.neuron_config, "target", None) or os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]
+            return model_builder.neuron_xla_compile(
+                graph, submodel.compiler_args, platform_target=target, work_dir=work / submodel.tag
+            )
 
         with ThreadPoolExecutor() as pool:
             (Path(path) / "model.pt").write_bytes(b"".join(pool.map(compile_graph, self.models)))
