@@ -8,6 +8,7 @@ from typing import Any
 
 from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.checkpoint.limits import keeping_to
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
@@ -82,9 +83,13 @@ def verify(
         only_edits = not in_graphs and all(fault.file in manifest.companions for fault in faults)
         damaged = bool(faults or in_graphs)
         if source is not None:
-            origins = manifest.source, manifest.source.get("base", manifest.source)
-            commits = {origin["model"]: origin["commit"] for origin in origins}
-            checkpoint = open_checkpoint(source, revision, adapter=adapter, commits=commits, progress=progress)
+            origins = [manifest.source, *(manifest.source.get(role) for role in ("base", "tokenizer"))]
+            commits = {origin["model"]: origin["commit"] for origin in origins if origin}
+            tokenizer = manifest.source.get("tokenizer", {}).get("model")
+            with keeping_to(budget):
+                checkpoint = open_checkpoint(
+                    source, revision, adapter=adapter, tokenizer=tokenizer, commits=commits, progress=progress
+                )
             faults += _against_source(root, manifest, checkpoint, budget, progress)
     remedy = PREPARE_AGAIN if faults else "Run `neuron-prep compile` on it, with the options that made those graphs."
     faults += in_graphs

@@ -12,12 +12,12 @@ from urllib.parse import quote
 import huggingface_hub
 from huggingface_hub import constants
 
-from neuron_loader.checkpoint import text, web
+from neuron_loader.checkpoint import limits, text, web
 from neuron_loader.checkpoint.hub_cache import COMMIT, HubCache
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.remote import RemoteFile, Response, UnreachableError, memorise, recall, retrying
 from neuron_loader.checkpoint.safetensors_file import are_counts
-from neuron_loader.checkpoint.types import Place, Repository
+from neuron_loader.checkpoint.types import Place, Repository, is_licence
 from neuron_loader.checkpoint.waiting import Transient
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
@@ -81,7 +81,10 @@ class HubFolder(Repository):
             )
         if not constants.HF_HUB_OFFLINE:
             warn(self._progress, f"{cause}. Using the commit that was last seen, {known['commit'][:12]}.")
-        return known
+        # transformers downloads no licence, and a model whose other files are all here must still open.
+        absent = {name for name in known["sizes"] if not self._cache.path(known["commit"], name).is_file()}
+        lacking = {name for name in absent if is_licence(name.removeprefix(self._folder))}
+        return known | {"sizes": {name: size for name, size in known["sizes"].items() if name not in lacking}}
 
     def _ask_for_listing(self) -> Listing:
         url = f"{self._endpoint}/api/models/{self._repo}/revision/{quote(self._revision, safe='')}?blobs=true"
@@ -91,7 +94,7 @@ class HubFolder(Repository):
             raw = bytearray()
             for data in reply.body:
                 raw += data
-                text.require_within_limit(len(raw), f"The hub's description of {self._repo}")
+                limits.require_size(len(raw), f"The hub's description of {self._repo}")
         info = text.parse_json(bytes(raw), f"The hub's description of {self._repo}", "Check HF_ENDPOINT.")
         try:
             sizes = {file["rfilename"]: file.get("size") for file in info["siblings"] if is_inside(file["rfilename"])}

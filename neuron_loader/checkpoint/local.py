@@ -56,6 +56,10 @@ class LocalFolder(Repository):
         templates = (f"{TEMPLATE_FOLDER}/{file.name}" for file in (path / TEMPLATE_FOLDER).glob("*"))
         self.names = frozenset([*os.listdir(path), *templates])
 
+    @property
+    def folders(self) -> frozenset[str]:
+        return frozenset(name for name in self.names if os.path.isdir(self._path / name))
+
     def place(self, name: str) -> Place:
         return LocalFile(self._path / name)
 

@@ -5,19 +5,18 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from neuron_loader.checkpoint import discover, text
-from neuron_loader.checkpoint.companions import checked, companion_names
+from neuron_loader.checkpoint import companions, discover, text
 from neuron_loader.checkpoint.computed.adapter import Adapter, merged
 from neuron_loader.checkpoint.computed.adapter_config import AdapterConfig
 from neuron_loader.checkpoint.computed.editions import expanded
-from neuron_loader.checkpoint.types import Checkpoint, Place, Repository
+from neuron_loader.checkpoint.types import Checkpoint, Repository
+from neuron_loader.checkpoint.weight_files import read_weights
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
 
 Name = str | os.PathLike[str]
 
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def open_checkpoint(
@@ -25,6 +24,7 @@ def open_checkpoint(
     revision: str | None = None,
     *,
     adapter: Name | None = None,
+    tokenizer: Name | None = None,
     commits: Mapping[str, str | None] = {},
     keep_download: bool = False,
     progress: Progress | None = None,
@@ -34,25 +34,17 @@ def open_checkpoint(
     `model` may be an adapter, which names its base. `commits` pins hub models, by name, where nothing else does.
     """
     opener = _Opener(commits, keep_download, progress)
-    repository, chosen = opener.locate(model, revision)
-    if discover.is_adapter(repository, chosen):
-        if adapter is not None:
-            raise InputError(
-                f"{repository.name} is an adapter, and so is --adapter. We merge one.",
-                "Give the base model, and the adapter as --adapter.",
-            )
-        tuning = _read_adapter(repository, chosen)
-        return _tuned(opener.base_of(tuning), tuning, repository, progress)
-    if adapter is None:
-        return opener.whole(repository, chosen)
-    home, file = opener.locate(adapter, None)
-    tuning = _read_adapter(home, file)
-    return _tuned(opener.whole(repository, chosen, merging=home.name), tuning, home, progress)
+    checkpoint = opener.model(model, revision, adapter)
+    if tokenizer is not None:
+        home, _ = opener.locate(tokenizer, None)
+        files = companions.overlaid(checkpoint.companions, companions.tokenizer_of(home))
+        checkpoint = replace(checkpoint, companions=files, tokenizer={"model": home.name, "commit": home.commit})
+    return replace(checkpoint, companions=companions.for_transformers_4(checkpoint.companions))
 
 
 def open_as_stored(model: Name, revision: str | None = None) -> Checkpoint:
-    """The tensors that the files hold, with nothing computed."""
-    return _remembered(discover.read_checkpoint(*discover.locate(model, revision, False, None), None))
+    """The tensors that the files hold, with nothing computed, renamed or left out."""
+    return _remembered(discover.read_checkpoint(*discover.locate(model, revision, False, None), None, as_stored=True))
 
 
 @dataclass(frozen=True)
@@ -65,6 +57,22 @@ class _Opener:
         if revision is None and not os.path.lexists(model):
             revision = self.commits.get(os.fspath(model))
         return discover.locate(model, revision, self.keep_download, self.progress)
+
+    def model(self, model: Name, revision: str | None, adapter: Name | None) -> Checkpoint:
+        repository, chosen = self.locate(model, revision)
+        if discover.is_adapter(repository, chosen):
+            if adapter is not None:
+                raise InputError(
+                    f"{repository.name} is an adapter, and so is --adapter. We merge one.",
+                    "Give the base model, and the adapter as --adapter.",
+                )
+            tuning = _read_adapter(repository, chosen)
+            return _tuned(self.base_of(tuning), tuning, repository, self.progress)
+        if adapter is None:
+            return self.whole(repository, chosen)
+        home, file = self.locate(adapter, None)
+        tuning = _read_adapter(home, file)
+        return _tuned(self.whole(repository, chosen, merging=home.name), tuning, home, self.progress)
 
     def whole(self, repository: Repository, chosen: str | None, merging: str | None = None) -> Checkpoint:
         """A model that has all its weights. `merging` names the adapter that will be added to it."""
@@ -103,7 +111,7 @@ def _read_adapter(repository: Repository, chosen: str | None) -> Adapter:
         )
     config, place = repository.place(discover.ADAPTER_CONFIG), repository.place(weights)
     fields = AdapterConfig.of(text.read_json(config), config.name)
-    adapter = Adapter(repository.name, fields, discover.read_weights(place))
+    adapter = Adapter(repository.name, fields, read_weights(place))
     config.remember()
     place.remember()
     return adapter
@@ -114,23 +122,13 @@ def _tuned(base: Checkpoint, adapter: Adapter, home: Repository, progress: Progr
     named = adapter.config.fields.get("base_model_name_or_path")
     other = f", in place of the {named} that it names" if named and named != base.name else ""
     note(progress, f"Merging the adapter {adapter.name} into {base.name}{other}.")
-    own = {name: checked(home.place(name)) for name in companion_names(home.names)}
     return replace(
         checkpoint,
         name=home.name,
         commit=home.commit,
         base={"model": base.name, "commit": base.commit},
-        companions=_overlaid(base.companions, own),
+        companions=companions.overlaid(base.companions, companions.find_companions(home)),
     )
-
-
-def _overlaid(base: Mapping[str, Place], own: Mapping[str, Place]) -> dict[str, Place]:
-    """An adapter's files over its base's, less those of the base that transformers would prefer to them."""
-    if not own.keys().isdisjoint(_VOCABULARIES):
-        base = {name: place for name, place in base.items() if name == "generation_config.json"}
-    elif "tokenizer_config.json" in own and text.read_json(own["tokenizer_config.json"]).get("chat_template"):
-        base = {name: place for name, place in base.items() if "chat_template" not in name}
-    return dict(sorted({**base, **own}.items()))
 
 
 def _remembered(checkpoint: Checkpoint) -> Checkpoint:

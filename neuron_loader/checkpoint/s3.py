@@ -110,20 +110,29 @@ class S3Prefix(Repository):
         self._prefix = f"{prefix}/" if prefix else ""
         self.name = f"s3://{self._bucket}/{prefix}".rstrip("/")
         self._client = client_for(self.name, progress)
+        self._folders: set[str] = set()
         self._objects = self._list(self._prefix) | self._list(f"{self._prefix}{TEMPLATE_FOLDER}/")
         self.names = frozenset(filter(is_inside, self._objects))
-        if not self.names:
+        if not self.names and not self._folders:
             raise InputError(f"{self.name} holds no objects.", "Give the prefix under which config.json lies.")
+
+    @property
+    def folders(self) -> frozenset[str]:
+        return frozenset(self._folders)
 
     def place(self, name: str) -> Place:
         return _S3Object(self._client, self._bucket, self._objects[name])
 
     def _list(self, prefix: str) -> dict[str, dict[str, Any]]:
         def attempt() -> dict[str, dict[str, Any]]:
-            pages = self._client.get_paginator("list_objects_v2").paginate(
+            objects: dict[str, dict[str, Any]] = {}
+            for page in self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=prefix, Delimiter="/"
-            )
-            return {each["Key"].removeprefix(self._prefix): each for page in pages for each in page.get("Contents", [])}
+            ):
+                objects |= {each["Key"].removeprefix(self._prefix): each for each in page.get("Contents", [])}
+                folders = (each["Prefix"].removeprefix(self._prefix) for each in page.get("CommonPrefixes", []))
+                self._folders.update(folder.rstrip("/") for folder in folders)
+            return objects
 
         with explaining_s3_errors(self.name):
             return retrying(attempt, self.name, PATIENCE, _LISTING_ATTEMPTS)

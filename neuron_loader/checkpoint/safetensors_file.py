@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
-from neuron_loader.checkpoint import text
+from neuron_loader.checkpoint import limits, text
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
 from neuron_loader.dtypes import TYPES
 from neuron_loader.errors import InputError, UnsupportedError
@@ -18,12 +18,13 @@ def read_safetensors(place: Place) -> dict[str, SourceTensor]:
     length = int.from_bytes(start[:8], "little")
     if len(start) > 8 and not start[8:].lstrip().startswith(b"{"):
         raise _damaged(place, "it does not begin with a safetensors header")
-    text.require_within_limit(length, f"The header of {place.name}")
+    what = f"The header of {place.name}"
+    limits.require_size(length, what)
     if 8 + length > place.size:
         raise _cut_off(place, 8 + length)
-    header = text.parse_json(place.read(8, length), f"The header of {place.name}", text.DOWNLOAD_AGAIN)
+    header = text.parse_json(text.read_to_parse(place, 8, length, what), what, text.DOWNLOAD_AGAIN)
     header.pop("__metadata__", None)
-    text.require_few_enough(len(header), place.name)
+    limits.require_few_enough(len(header), place.name)
 
     tensors = [_tensor(name, entry, place, 8 + length) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))

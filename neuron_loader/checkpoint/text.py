@@ -2,73 +2,65 @@
 
 import json
 import re
+from threading import Lock
 from typing import Any
 
+from neuron_loader.checkpoint import limits
 from neuron_loader.checkpoint.types import Place
 from neuron_loader.errors import InputError
-from neuron_loader.units import MiB, format_size
-
-# Kimi-K2, with a trillion parameters, has 140,000 tensors and an index of 13 MB.
-MAX_JSON_BYTES = 32 * MiB
-MAX_JSON_DEPTH = 32
-MAX_TENSORS = 200_000
 
 DOWNLOAD_AGAIN = "Download the file again."
+LFS_POINTER = b"version https://git-lfs"
+_MEND = "Mend the file and save it as UTF-8, or download it again."
+_PARSED_VALUE = 128  # the most bytes that a key or a value takes once parsed, beside its text
 
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
-_BRACKET = re.compile(r"[][{}]")
+_parsing = Lock()
+"""Threads that fetch headers side by side take turns to parse them, so that each sees what memory is left."""
 
 
-def read_json(place: Place) -> dict[str, Any]:
-    require_within_limit(place.size, place.name)
-    raw = place.read(0, place.size)
+def read_json(place: Place, *, last_wins: bool = False) -> dict[str, Any]:
+    raw = read_to_parse(place, 0, place.size, place.name)
     refuse_impostor(raw, place.name)
-    return parse_json(raw, place.name)
+    return parse_json(raw, place.name, last_wins=last_wins)
 
 
-def parse_json(raw: bytes, name: str, remedy: str = "Mend the file, or download it again.") -> dict[str, Any]:
+def read_to_parse(place: Place, offset: int, size: int, what: str) -> bytes:
+    limits.require_size(size, what)
+    limits.require_room(8 * size, what)  # the copies that fetching, remembering and decoding it make
+    return place.read(offset, size)
+
+
+def parse_json(raw: bytes, name: str, remedy: str = _MEND, *, last_wins: bool = False) -> dict[str, Any]:
+    """The object in `raw`. A key that appears twice with different values is refused, unless `last_wins`."""
+    widest_character = 1 if raw.isascii() and b"\\u" not in raw else 4
+    values = sum(map(raw.count, (b",", b":", b"[", b"{")))
     try:
-        text = decode(raw)
-        depth = 0
-        for bracket in _BRACKET.finditer(_STRING.sub("", text)):
-            depth += 1 if bracket.group() in "[{" else -1
-            if depth > MAX_JSON_DEPTH:
-                raise ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH}")
-        data = json.loads(text, object_pairs_hook=_without_contradictions)
+        with _parsing:
+            limits.require_room(2 * widest_character * len(raw) + _PARSED_VALUE * values, name)
+            data = json.loads(raw, object_pairs_hook=None if last_wins else _without_contradictions)
         if not isinstance(data, dict):
             raise ValueError("it does not hold an object")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} cannot be read as JSON: {error}.", remedy) from error
+        _require_shallow(data)
+    except RecursionError as error:
+        raise not_json(name, f"it is nested deeper than the limit of {limits.MAX_JSON_DEPTH}", remedy) from error
+    except ValueError as error:
+        raise not_json(name, str(error), remedy) from error
     return data
 
 
-def decode(raw: bytes) -> str:
-    """Text as any editor may have saved it: UTF-8 or UTF-16, with or without a mark, or Windows' old code page."""
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
-
-
-def require_within_limit(size: int, what: str) -> None:
-    if size > MAX_JSON_BYTES:
-        raise InputError(
-            f"{what} is {format_size(size)}, past the limit of {format_size(MAX_JSON_BYTES)}.",
-            f"No real model comes near that, so it is probably damaged. {DOWNLOAD_AGAIN}",
-        )
-
-
-def require_few_enough(tensors: int, name: str) -> None:
-    if tensors > MAX_TENSORS:
-        raise InputError(f"{name} lists {tensors} tensors, past the limit of {MAX_TENSORS}.", DOWNLOAD_AGAIN)
+def not_json(name: str, cause: str, remedy: str = _MEND) -> InputError:
+    return InputError(f"{name} cannot be read as JSON: {cause.removesuffix('.')}.", remedy)
 
 
 def refuse_impostor(start: bytes, name: str) -> None:
     """Refuse a file whose first bytes show that a download went wrong."""
     if not start:
         raise InputError(f"{name} is empty: its download was cut off.", DOWNLOAD_AGAIN)
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{name} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in its folder.")
+    if start.startswith(LFS_POINTER):
+        raise InputError(
+            f"{name} is a Git LFS pointer, not the file itself.",
+            "Run `git lfs pull` in its folder. A model on the hub must have the file uploaded again.",
+        )
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)", start, re.IGNORECASE):
         raise InputError(
             f"{name} is a web page (HTML), not the file itself.",
@@ -80,9 +72,17 @@ def refuse_impostor(start: bytes, name: str) -> None:
 
 def gguf_error(name: str) -> InputError:
     return InputError(
-        f"{name} is a GGUF file, which the Neuron libraries cannot use.",
-        "Use the original model's safetensors; --quantize s8 then halves them.",
+        f"{name} is a GGUF file, which the Neuron libraries cannot use.", "Use the original model's safetensors."
     )
+
+
+def _require_shallow(data: dict[str, Any]) -> None:
+    level: list[Any] = [data]
+    for _ in range(limits.MAX_JSON_DEPTH):
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in values if isinstance(value, dict | list)]
+    if level:
+        raise RecursionError
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

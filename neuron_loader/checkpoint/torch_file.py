@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from neuron_loader.checkpoint import text
+from neuron_loader.checkpoint import limits, text
 from neuron_loader.checkpoint.safetensors_file import are_counts
 from neuron_loader.checkpoint.types import Place, SourceTensor
 from neuron_loader.checkpoint.unpickle import ForbiddenError, Storage, TensorRecord, unpickle
@@ -15,6 +15,8 @@ from neuron_loader.errors import InputError
 from neuron_loader.units import KiB
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LONGEST_STRING = 256 * KiB
+_PARSED_ZIP_BYTE = 16  # a member takes 50 bytes of the directory, and 800 once parsed
 
 Records = dict[str, TensorRecord]
 Locate = Callable[[Storage], int]
@@ -57,21 +59,20 @@ def _read_zip(place: Place) -> tuple[Records, Locate]:
 
     def contents(name: str) -> bytes:
         offset = data_offset(name)
-        text.require_within_limit(members[name].file_size, f"The member {name} of {place.name}")
-        return place.read(offset, members[name].file_size)
+        return text.read_to_parse(place, offset, members[name].file_size, f"The member {name} of {place.name}")
 
     if "byteorder" in members and contents("byteorder") != b"little":
         raise ValueError("it was written on a big-endian machine")
-    records = _records(unpickle(io.BytesIO(contents("data.pkl"))), place)
+    records = _records(unpickle(io.BytesIO(contents("data.pkl")), place.name), place)
     return records, lambda storage: data_offset(f"data/{storage.key}", _size_of(storage))
 
 
 def _read_legacy(place: Place) -> tuple[Records, Locate]:
     """Five pickles, then each storage after its element count."""
     file = _Buffered(_Reader(place), 256 * KiB)
-    if place.read(0, 1) != b"\x80" or unpickle(file) != _LEGACY_MAGIC:
+    if place.read(0, 1) != b"\x80" or unpickle(file, place.name) != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
-    _, system, state, keys = (unpickle(file) for _ in range(4))
+    _, system, state, keys = (unpickle(file, place.name) for _ in range(4))
     if not (isinstance(system, dict) and system.get("little_endian") and isinstance(keys, list)):
         raise ValueError("it is not a little-endian torch file")
     records = _records(state, place)
@@ -90,7 +91,7 @@ def _read_legacy(place: Place) -> tuple[Records, Locate]:
 def _records(state: Any, place: Place) -> Records:
     if not isinstance(state, dict):
         raise ValueError("it does not hold a state dict")
-    text.require_few_enough(len(state), place.name)
+    limits.require_few_enough(len(state), place.name)
     for name, value in state.items():
         if not isinstance(value, TensorRecord):
             raise InputError(
@@ -117,7 +118,7 @@ def _size_of(storage: Storage) -> int:
 
 class _Buffered(io.BufferedReader):
     def read(self, size: int | None = -1) -> bytes:
-        if size and size > text.MAX_JSON_BYTES:  # the buffer for it would be made before anything is read
+        if size and size > _LONGEST_STRING:  # the buffer for it would be made before anything is read
             raise ValueError(f"its pickle claims a string of {size} bytes")
         return super().read(size)
 
@@ -143,7 +144,8 @@ class _Reader(io.RawIOBase):
         left = max(0, self._place.size - self._position)
         size = left if size < 0 else min(size, left)
         self._spent += size
-        text.require_within_limit(self._spent, f"The directory of {self._place.name}")
+        limits.require_size(self._spent, what := f"The directory of {self._place.name}")
+        limits.require_room(_PARSED_ZIP_BYTE * size, what)
         data = self._place.read(self._position, size)
         self._position += len(data)
         return data

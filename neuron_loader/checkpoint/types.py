@@ -1,6 +1,7 @@
 """A checkpoint as plain data: a config and, for each tensor, a typed window on bytes."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,13 @@ from typing import Any
 from neuron_loader.dtypes import itemsize
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.families.config import Architecture
+
+_LICENCE = re.compile(r"(?i)([a-z]+[-_])?(licen[cs]e|copying|notice|use_policy)([-_.][\w.-]*)?")
+
+
+def is_licence(name: str) -> bool:
+    """Whether the file at the top of a repository that has this name holds terms of use."""
+    return bool(_LICENCE.fullmatch(name)) and not name.endswith((".py", ".json", ".safetensors", ".bin"))
 
 
 class SourceChangedError(NeuronLoaderError):
@@ -69,6 +77,11 @@ class Repository(ABC):
     names: frozenset[str]
     commit: str | None = None
 
+    @property
+    def folders(self) -> frozenset[str]:
+        """Those at its top."""
+        return frozenset(name.partition("/")[0] for name in self.names if "/" in name)
+
     @abstractmethod
     def place(self, name: str) -> Place: ...
 
@@ -116,11 +129,13 @@ class Checkpoint:
     """config.json in transformers 4's spellings, with defaults filled in."""
     tensors: Mapping[str, SourceTensor]
     companions: Mapping[str, Place]
-    """The tokenizer, chat template and generation config, by file name."""
+    """The tokenizer, chat template, generation config and licence, by file name."""
     recipe: tuple[Any, ...] = ()
     """The settings by which tensors are computed from the files, as JSON data. Empty if none is."""
     base: Mapping[str, str | None] | None = None
     """Where `name` is an adapter's, the `model` that it is merged into and that model's `commit`."""
+    tokenizer: Mapping[str, str | None] | None = None
+    """Where the tokenizer comes from elsewhere, that `model` and its `commit`."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -138,9 +153,6 @@ class Checkpoint:
 
     @property
     def identity(self) -> list[Any]:
-        """JSON data that changes whenever the checkpoint does."""
-        return [
-            self.config,
-            sorted(place.identity for place in (*self.places, *self.companions.values())),
-            *self.recipe,
-        ]
+        """JSON data that changes whenever the checkpoint does. A licence is no reason to prepare it again."""
+        companions = (place for name, place in self.companions.items() if not is_licence(name))
+        return [self.config, sorted(place.identity for place in (*self.places, *companions)), *self.recipe]

@@ -8,6 +8,8 @@ import pickletools
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from neuron_loader.checkpoint import limits
+
 _STORAGE_TYPES = {
     "BFloat16": "BF16",
     "Half": "F16",
@@ -27,6 +29,9 @@ _PARAMETER = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramete
 
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "SHORT_BINSTRING"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_STEPS_AT_ONCE, _STEP_BYTES = 50_000, 200
+
+_Instruction = tuple[pickletools.OpcodeInfo, Any, int | None]
 
 
 class ForbiddenError(ValueError):
@@ -50,15 +55,25 @@ class _Name(NamedTuple):
     dotted: str
 
 
-def unpickle(file: IO[bytes]) -> Any:
+def unpickle(file: IO[bytes], name: str) -> Any:
     """The next pickle in `file`. A damaged one raises ValueError."""
     try:
-        return _run(pickletools.genops(file))
+        return _run(_metered(pickletools.genops(file), name))
     except (LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError("its pickle is malformed") from error
 
 
-def _run(instructions: Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]) -> Any:
+def _metered(instructions: Iterator[_Instruction], name: str) -> Iterator[_Instruction]:
+    """An instruction of one byte can make an object of two hundred."""
+    for step, instruction in enumerate(instructions, 1):
+        if step > limits.MAX_PICKLE_STEPS:
+            raise ValueError(f"its pickle has more instructions than the limit of {limits.MAX_PICKLE_STEPS}")
+        if step % _STEPS_AT_ONCE == 0:
+            limits.require_room(_STEPS_AT_ONCE * _STEP_BYTES, f"The rest of the pickle in {name}")
+        yield instruction
+
+
+def _run(instructions: Iterator[_Instruction]) -> Any:
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -69,6 +84,8 @@ def _run(instructions: Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]])
         return popped
 
     for opcode, argument, _ in instructions:
+        if len(stack) + len(marks) > limits.MAX_PICKLE_STACK:
+            raise ValueError(f"its pickle piles up more values than the limit of {limits.MAX_PICKLE_STACK}")
         match name := opcode.name:
             case _ if name in _LITERALS:
                 stack.append(argument)

@@ -6,8 +6,10 @@ So the waiting is done by a thread that can be left behind, while its caller min
 
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future, wait
-from queue import SimpleQueue
+from concurrent.futures import Executor, Future
+from contextlib import closing
+from contextvars import copy_context
+from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any, TypeVar
 
@@ -35,7 +37,8 @@ class DaemonPool(Executor):
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((future, lambda: function(*arguments, **keywords)))
+        context = copy_context()
+        self._jobs.put((future, lambda: context.run(function, *arguments, **keywords)))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -53,25 +56,46 @@ class DaemonPool(Executor):
 
 def within(seconds: float, call: Callable[[], T]) -> T:
     """What `call` returns. Raises Transient if it takes longer than `seconds`."""
-    with DaemonPool(1) as pool:
-        return _result(pool.submit(call), seconds, Event())
+
+    def once() -> Generator[T, None, None]:
+        yield call()
+
+    [result] = each_within(seconds, once(), Event())
+    return result
 
 
-def each_within(seconds: float, runs: Generator[bytes, None, None], cancelled: Event) -> Generator[bytes, None, None]:
-    """Each of `runs`. Raises Transient if one takes longer than `seconds`, and InterruptedError once cancelled."""
-    with DaemonPool(1) as pool:
+def each_within(seconds: float, items: Generator[T, None, None], cancelled: Event) -> Generator[T, None, None]:
+    """Each of `items`. Raises Transient if one takes longer than `seconds`, and InterruptedError once cancelled."""
+    made: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+    wanted: SimpleQueue[bool] = SimpleQueue()
+
+    def make() -> None:
         try:
-            while (run := _result(pool.submit(next, runs, None), seconds, cancelled)) is not None:
-                yield run
-        finally:
-            pool.submit(runs.close)
+            with closing(items):
+                while wanted.get():
+                    made.put((next(items),))
+        except BaseException as error:
+            made.put(error)
+
+    Thread(target=copy_context().run, args=(make,), name="wait", daemon=True).start()
+    try:
+        while True:
+            wanted.put(True)
+            if isinstance(outcome := _taken(made, seconds, cancelled), StopIteration):
+                return
+            if isinstance(outcome, BaseException):
+                raise outcome
+            yield outcome[0]
+    finally:
+        wanted.put(False)
 
 
-def _result(future: Future[T], seconds: float, cancelled: Event) -> T:
+def _taken(queue: SimpleQueue[T], seconds: float, cancelled: Event) -> T:
     deadline = time.monotonic() + seconds
     while not cancelled.is_set():
-        if wait([future], _GLANCE).done:
-            return future.result()
-        if time.monotonic() > deadline:
-            raise Transient(f"the server sent next to nothing in {seconds:g} seconds")
+        try:
+            return queue.get(timeout=_GLANCE)
+        except Empty:
+            if time.monotonic() > deadline:
+                raise Transient(f"the server sent next to nothing in {seconds:g} seconds") from None
     raise InterruptedError

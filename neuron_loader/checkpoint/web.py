@@ -37,7 +37,7 @@ class Reply(NamedTuple):
 class Client:
     def __init__(self, home: str, token: str | None, timeout: float) -> None:
         self._home, self._token, self._timeout = origin(home), token, timeout
-        self._pools: dict[str | None, Any] = {}
+        self._pools: dict[tuple[str | None, bool], Any] = {}
 
     def locate(self, url: str) -> tuple[str, Mapping[str, str]]:
         """Where our home sends a request for all of `url`, and its last headers. If it refuses, `url` itself."""
@@ -88,17 +88,18 @@ class Client:
     def _pool(self, url: str) -> Any:
         parts = urlsplit(url)
         proxy = None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
-        if proxy not in self._pools:
-            options: dict[str, Any] = {"maxsize": _POOL_SIZE, "ssl_context": self._tls}
+        is_secure = parts.scheme == "https" or (proxy or "").startswith("https:")
+        if (key := (proxy, is_secure)) not in self._pools:
+            options: dict[str, Any] = {"maxsize": _POOL_SIZE, "ssl_context": self._tls if is_secure else None}
             if proxy:
                 proxy_url = proxy if "://" in proxy else f"http://{proxy}"
                 # urllib3 encodes the login as Latin-1, so this keeps the bytes that the escapes stand for.
                 auth = unquote(urllib3.util.parse_url(proxy_url).auth or "", "latin-1")
                 login = urllib3.make_headers(proxy_basic_auth=auth)
-                self._pools[proxy] = urllib3.ProxyManager(proxy_url, proxy_headers=login, **options)
+                self._pools[key] = urllib3.ProxyManager(proxy_url, proxy_headers=login, **options)
             else:
-                self._pools[proxy] = urllib3.PoolManager(**options)
-        return self._pools[proxy]
+                self._pools[key] = urllib3.PoolManager(**options)
+        return self._pools[key]
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:

@@ -10,7 +10,10 @@ from pathlib import Path
 import xxhash
 
 from neuron_loader.backends import BACKENDS
-from neuron_loader.checkpoint.companions import contents
+from neuron_loader.checkpoint.limits import keeping_to
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.text import read_json
+from neuron_loader.checkpoint.types import Place, is_licence
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.plans.outputs import Piece, header
 from neuron_loader.preparing.convert import require_unchanged
@@ -31,6 +34,11 @@ def source_faults(root: Path, manifest: Manifest, order: Order) -> Iterator[Faul
     recorded = {name: record.checksum for name, record in manifest.files.items()}
     if _has_earlier_config(root, manifest, order):
         expected[CONFIG] = recorded[CONFIG]
+    for name, place in order.checkpoint.companions.items():  # an earlier release took no licence, and respelled nothing
+        if is_licence(name) and name not in recorded:
+            del expected[name]
+        elif recorded.get(name) not in (None, expected[name]) and _says_the_same(root / name, place, order):
+            expected[name] = recorded[name]
     differing = sorted(name for name in {*expected, *recorded} if expected.get(name) != recorded.get(name))
     yield from (Fault(name, None, "differs from the source") for name in differing)
 
@@ -59,9 +67,9 @@ def with_same_weights(order: Order, manifests: Mapping[Path, Manifest]) -> dict[
 
 def companion_records(order: Order) -> dict[str, FileRecord]:
     records = {}
-    for name, place in order.checkpoint.companions.items():
+    for name in order.checkpoint.companions:
         hasher, size = xxhash.xxh3_64(), 0
-        for data in contents(place):
+        for data in order.companion(name):
             hasher.update(data)
             size += len(data)
         records[name] = FileRecord(size, hasher.hexdigest())
@@ -74,6 +82,13 @@ def _has_earlier_config(root: Path, manifest: Manifest, order: Order) -> bool:
         if file_record(root / CONFIG) == manifest.files[CONFIG]:
             mended = BACKENDS[order.settings.layout].library_config(json.loads((root / CONFIG).read_bytes()))
             return bool(mended == json.loads(order.plan.config_json))
+    return False
+
+
+def _says_the_same(copy: Path, source: Place, order: Order) -> bool:
+    """Whether a file holds the JSON that its source does."""
+    with suppress(NeuronLoaderError), keeping_to(order.budget):
+        return read_json(LocalFile(copy), last_wins=True) == read_json(source, last_wins=True)
     return False
 
 

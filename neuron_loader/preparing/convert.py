@@ -8,7 +8,6 @@ from pathlib import Path
 import xxhash
 
 from neuron_loader import __version__
-from neuron_loader.checkpoint.companions import contents
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.files import free_disk
@@ -83,7 +82,7 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
 
 def copy_small_files(order: Order, folder: Path) -> dict[str, FileRecord]:
     """Write the config, the tokenizer and the like."""
-    records = {name: _copy(order.checkpoint, name, folder) for name in order.checkpoint.companions}
+    records = {name: _copy(order, name, folder) for name in order.checkpoint.companions}
     write_synced(folder / CONFIG, order.plan.config_json)
     return records | {CONFIG: FileRecord(len(order.plan.config_json), checksum(order.plan.config_json))}
 
@@ -108,11 +107,11 @@ def _resume(
     return checksums, begun
 
 
-def _copy(checkpoint: Checkpoint, name: str, folder: Path) -> FileRecord:
+def _copy(order: Order, name: str, folder: Path) -> FileRecord:
     path, hasher = folder / name, xxhash.xxh3_64()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        for data in contents(checkpoint.companions[name]):
+        for data in order.companion(name):
             file.write(data)
             hasher.update(data)
     sync(path)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from neuron_loader.checkpoint.companions import needs_transformers_5
 from neuron_loader.checkpoint.remote import memorise, recall
 from neuron_loader.checkpoint.types import SourceChangedError
 from neuron_loader.errors import InputError, NeuronLoaderError
@@ -87,6 +88,12 @@ def _holding(path: Path, keys: list[str]) -> Folder | None:
 def _found(folder: Folder, order: Order) -> Provided:
     mark_used(folder.path)
     _warn_of_edits(folder, order)
+    if needs_transformers_5(folder.path):
+        warn(
+            order.progress,
+            f"{folder.path}/tokenizer_config.json loads only under transformers 5, which no Neuron library runs on. "
+            "To have it respelled, delete it and run this again: the weights are kept.",
+        )
     return Provided(folder, folder.path, cached=True)
 
 

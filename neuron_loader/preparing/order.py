@@ -1,12 +1,14 @@
 """What is to be prepared, wherever it goes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_loader.backends import storage_of
+from neuron_loader.checkpoint.companions import contents
+from neuron_loader.checkpoint.limits import keeping_to
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.events import Event, Progress
 from neuron_loader.paths import key_of
@@ -49,8 +51,14 @@ class Order:
             "fingerprint": key_of(self.checkpoint.identity),
             "weights": self.weights_key,
         }
-        base = {"base": self.checkpoint.base} if self.checkpoint.base else {}
-        return Manifest(self.key, source | base, self.settings, self.storage, files)
+        others = {"base": self.checkpoint.base, "tokenizer": self.checkpoint.tokenizer}
+        source |= {role: origin for role, origin in others.items() if origin}
+        return Manifest(self.key, source, self.settings, self.storage, files)
+
+    def companion(self, name: str) -> Iterator[bytes]:
+        """The bytes of one of the files that travel with the weights."""
+        with keeping_to(self.budget):
+            return contents(self.checkpoint.companions[name])
 
     def reporter(self, stage: str) -> Callable[[int], None]:
         """A function to call with the bytes of weights that are done so far."""

@@ -1,6 +1,5 @@
 """Text to tokens and back, with the folder's own tokenizer, chat template and end tokens."""
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,8 +8,9 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.text import read_json
 from neuron_loader.errors import InputError, NeuronLoaderError, UnsupportedError
-from neuron_loader.store.manifest import PREPARE_AGAIN
 
 
 def open_tokenizer(folder: Path) -> Any:
@@ -49,8 +49,10 @@ def continuation(tokenizer: Any, prompt_ids: list[int], new_ids: list[int]) -> s
 def end_tokens(folder: Path) -> set[int]:
     """The tokens that end a reply. As in transformers, the generation config outranks the model's."""
     for name in ("generation_config.json", "config.json"):
-        if (ids := _read_json(folder / name).get("eos_token_id")) is not None:
-            return set(ids) if isinstance(ids, list) else {ids}
+        if (given := _read_json(folder / name).get("eos_token_id")) is not None:
+            if not all(type(each) is int for each in (given if isinstance(given, list) else [given])):
+                raise InputError(f"{folder / name}: eos_token_id is {given!r:.80}, not token ids.", "Mend the file.")
+            return set(given) if isinstance(given, list) else {given}
     return set()
 
 
@@ -58,7 +60,7 @@ def as_chat(folder: Path, prompt: str) -> str:
     """`prompt` as a user's turn, up to where the reply begins. The template comes from a stranger: it is sandboxed."""
     config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
+        name: token.get("content") if isinstance(token, dict) else token
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
@@ -79,10 +81,12 @@ def as_chat(folder: Path, prompt: str) -> str:
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
+        return path.read_text("utf-8", "replace")
     template = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        template = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
+    if isinstance(template, dict):
+        template = template.get("default")
     if not isinstance(template, str):
         raise InputError(f"--chat: {folder} has no chat template.", "Leave out --chat.")
     return template
@@ -93,7 +97,4 @@ def _raise_from_template(message: str) -> NoReturn:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise NeuronLoaderError(f"{path} is not a JSON object: {error}.", PREPARE_AGAIN) from error
+    return read_json(LocalFile(path), last_wins=True) if path.is_file() else {}

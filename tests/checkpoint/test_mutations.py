@@ -1,7 +1,10 @@
 """Whatever bytes a parser is given, the outcome is success or an error of ours."""
 
+import gzip
 import json
 import random
+import shutil
+import tarfile
 from collections import Counter
 
 import pytest
@@ -9,10 +12,13 @@ import pytest
 from neuron_loader import NeuronLoaderError
 from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.checkpoint.companions import contents
+from neuron_loader.reference.text import as_chat, end_tokens
 from neuron_loader.request.resolve import resolve
 from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
 from neuron_loader.store.manifest import open_folder
 from neuron_loader.units import parse_size
+from tests.checkpoint.tokenizer_saves import SAVES, TEMPLATE
 from tests.support.cases import NAMES, keywords_of, load_case, source_of
 from tests.support.checkpoints import prepare, save, weights
 
@@ -148,6 +154,35 @@ def test_manifest(mutate, tmp_path):
         assert open_folder(folder).manifest == manifest
 
     assert survive(folder / "neuron_loader.json", mutate, use)["refused"]
+
+
+@pytest.mark.parametrize("mutate", [as_bytes, as_json])
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json", "generation_config.json"])
+def test_tokenizer_files(name, mutate, tmp_path):
+    source = save(shutil.copytree(SAVES / "plain-tuned", tmp_path / "source"))
+    (source / "chat_template.jinja").unlink()
+    config = json.loads((source / "tokenizer_config.json").read_bytes())
+    config["chat_template"] = [{"name": "default", "template": TEMPLATE}]
+    (source / "tokenizer_config.json").write_text(json.dumps(config))
+    (source / "special_tokens_map.json").write_text(json.dumps({"unk_token": {"content": "<unk>"}}))
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3]}))
+
+    def use():
+        b"".join(contents(open_checkpoint(source).companions[name]))
+        as_chat(source, "a cab")
+        end_tokens(source)
+
+    assert survive(source / name, mutate, use, 150)["refused"]
+
+
+def test_archives(tmp_path):
+    with tarfile.open(file := tmp_path / "model.tar.gz", "w:gz") as tar:
+        tar.add(save(tmp_path / "source"), ".")
+
+    def inside(raw, rng):
+        return gzip.compress(mutate_bytes(gzip.decompress(raw), rng, [range(5000)]), 1)
+
+    assert survive(file, inside, planning(file), 100)["refused"]
 
 
 def test_journal(tmp_path):

@@ -1,18 +1,22 @@
 """An ordinary folder gives the same output as a clean one. A broken one is refused before anything is written."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
-from neuron_loader import InputError
-from neuron_loader.checkpoint import text
+from neuron_loader import InputError, iter_tensors
+from neuron_loader.checkpoint import limits
+from tests.support.cases import source_of
 from tests.support.checkpoints import CONFIG, contents, encode, prepare, save, weights
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 SHARD = "model-00002-of-00002.safetensors"
+SHARDS = ("model-00001-of-00002.safetensors", SHARD)
 INDEX = "model.safetensors.index.json"
+QWEN_EXPERTS = "mlp", "gate_proj", "up_proj", "down_proj"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -42,18 +46,43 @@ def with_home(home):
     return with_file(INDEX, lambda raw: raw.replace(SHARD.encode(), home.encode()), shards=2)
 
 
-def without(name, **keywords):
+def without(*names, **keywords):
     def make(folder):
-        (save(folder, **keywords) / name).unlink()
+        save(folder, **keywords)
+        for name in names:
+            next(folder.glob(f"{name}*")).unlink()
         return folder
 
     return make
+
+
+def with_names(pattern, to):
+    return with_tensors(lambda tensors: {re.sub(pattern, to, name): array for name, array in tensors.items()})
+
+
+def with_file_names(old, new, index=INDEX, **keywords):
+    """The index, if there is one, is called `index` and keeps up, unless that is None."""
+
+    def make(folder):
+        for file in list(save(folder, **keywords).glob("*.safetensors")):
+            file.rename(folder / file.name.replace(old, new))
+        if index and (folder / INDEX).exists():
+            (folder / INDEX).rename(folder / index).write_text((folder / index).read_text().replace(old, new))
+        return folder
+
+    return make
+
+
+def named_in_config(folder):
+    (save(folder, tensors=weights(salt="old")) / "tuned.safetensors").write_bytes(encode(weights()))
+    return save(folder, tensors=weights(salt="old"), transformers_weights="tuned.safetensors")
 
 
 def only(files):
     def make(folder):
         folder.mkdir()
         for name, data in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
         return folder
 
@@ -100,6 +129,20 @@ ORDINARY = {
     "consolidated beside shards": with_file("consolidated.safetensors", b"not even read", shards=2),
     "stale file beside shards": with_file("model.safetensors", encode(weights(salt="old")), shards=2),
     "stale index beside one file": with_file(INDEX, json.dumps({"weight_map": {Q: SHARD}}).encode()),
+    "shards with no index": without(INDEX, shards=3),
+    "index from another sharding": with_file_names("model-", "model.new-", index=None, shards=2),
+    "index lists what is not stored": with_file(
+        INDEX,
+        lambda raw: raw.replace(b'{"model.', b'{"model.rotary_emb.inv_freq": "%s", "model.' % SHARD.encode()),
+        shards=2,
+    ),
+    "a variant": with_file_names("model.", "model.fp16."),
+    "a sharded variant": with_file_names("model-", "model.fp16-", "model.safetensors.index.fp16.json", shards=2),
+    "torch.compile": with_names("^", "_orig_mod."),
+    "DDP around PEFT": with_names("^", "module.base_model.model."),
+    "PEFT's layers": with_names(r"q_proj\.", "q_proj.base_layer."),
+    "FSDP and compiled layers": with_names(r"(layers\.\d\.)", r"\1_fsdp_wrapped_module._orig_mod."),
+    "Transformer Engine": with_tensors(lambda t: t | {"model.norm._extra_state": np.ones(0, "u1")}),
     "links": snapshot_of_links,
     "spaces and accents": lambda folder: save(folder / "mon modèle (v2)"),
     "read-only": read_only,
@@ -114,14 +157,26 @@ BROKEN = {
     "cut-off tokenizer": (with_file("tokenizer.json", b'{"model": {"vocab'), "tokenizer.json is truncated"),
     "half a RoPE": (with_config(rope_scaling={"rope_type": "llama3", "factor": 8}), "low_freq_factor is missing"),
     "end token as text": (with_config(eos_token_id="</s>"), "eos_token_id"),
-    "compiled names": (with_tensors(lambda t: {f"_orig_mod.{n}": t[n] for n in t}), "it has tensor _orig_mod"),
     "Mistral's format": (only({"consolidated.safetensors": b"", "params.json": b"{}"}), "own format"),
     "cut off": (with_file(SHARD, lambda raw: raw[:-1], shards=2), f"{SHARD} is truncated"),
     "cut in the header": (with_file("model.safetensors", lambda raw: raw[:100]), "truncated"),
     "empty": (with_file("model.safetensors", b""), "empty"),
     "web page": (with_file(SHARD, b"<!DOCTYPE html><html>Sign in", shards=2), f"{SHARD} is a web page"),
     "absent shard": (without(SHARD, shards=2), f"{SHARD}, which is missing"),
-    "absent index": (without(INDEX, shards=2), f"no {INDEX}"),
+    "absent shards, no index": (
+        without(INDEX, "model-00001-of-00003", "model-00003-of-00003", shards=3),
+        "00001.*00003",
+    ),
+    "slices with no index": (only({"config.json": b"{}", **dict.fromkeys(SHARDS, encode(weights()))}), "in both"),
+    "two variants": (only({"model.fp16.safetensors": b"", "model.bf16.safetensors": b""}), "several sets"),
+    "named weights absent": (with_config(transformers_weights="tuned.safetensors"), "tuned.safetensors.*missing"),
+    "Trainer's folder": (
+        only({"checkpoint-900/config.json": b"{}", "checkpoint-1000/config.json": b"{}", "training_args.bin": b""}),
+        "checkpoint-1000, checkpoint-900.*\n.*checkpoint-1000",
+    ),
+    "DeepSpeed's state": (only({"global_step10/mp_rank_00_model_states.pt": b""}), "zero_to_fp32"),
+    "TNx's split folder": (only({"pytorch_model.bin/key_to_filename.json": b"{}"}), "save_pretrained_split"),
+    "one name, two tensors": (with_tensors(lambda t: t | {f"module.{Q}": t[Q]}), f"module.{Q}"),
     "absent config": (without("config.json"), "no config.json"),
     "path upward": (with_home("../other.safetensors"), "outside its folder"),
     "absolute path": (with_home("/etc/passwd"), "outside its folder"),
@@ -133,11 +188,11 @@ BROKEN = {
     "shape against config": (with_config(intermediate_size=64), r"gate_proj.weight has the shape \[48, 32\]"),
     "too few layers": (with_config(num_hidden_layers=3), "lacks tensor model.layers.2"),
     "too many layers": (with_config(num_hidden_layers=1), "model.layers.1.*layer count in its config.json is 1"),
-    "absurd layers": (with_config(num_hidden_layers=2**30), "lacks tensor model.layers.2"),
+    "absurd layers": (with_config(num_hidden_layers=2**30), "no model has more than"),
     "quoted number": (with_config(hidden_size="32"), "hidden_size"),
     "quoted flag": (with_config(tie_word_embeddings="false"), "tie_word_embeddings"),
     "two RoPE bases": (with_config(rope_parameters={"rope_theta": 1e4}), "rope_theta"),
-    "stray tensor": (with_tensors(lambda t: t | {"v_head.weight": t[Q]}), "--ignore-tensor v_head.weight"),
+    "stray tensor": (with_tensors(lambda t: t | {"v_head.weight": t[Q]}), "add ignore_tensors.*v_head.weight"),
     "both prefixes": (with_tensors(lambda t: t | {Q.removeprefix("model."): t[Q]}), "no place for"),
     "untied, no head": (with_tensors(lambda t: {n: t[n] for n in t if n != "lm_head.weight"}), "no lm_head.weight"),
     "adapter with no weights": (
@@ -177,8 +232,33 @@ def test_a_single_file_that_loses_to_the_index_is_mentioned(tmp_path, caplog):
     assert "both shards and model.safetensors" in caplog.text
 
 
+def test_the_file_that_the_config_names_is_the_one_taken(tmp_path):
+    got, clean = (contents(prepare(make(tmp_path / make.__name__)).path) for make in (named_in_config, save))
+    assert got | {"config.json": clean["config.json"]} == clean
+
+
+@pytest.mark.parametrize("case", ["nxdi/mixtral-tp2", "nxdi/qwen3-moe-tp4"])
+def test_fused_experts_give_what_separate_ones_do(case, tmp_path):
+    source = source_of(case, tmp_path / "separate")
+    tensors, config = dict(iter_tensors(source)), json.loads((source / "config.json").read_bytes())
+    experts = config.get("num_local_experts") or config["num_experts"]
+    block, *modules = ("block_sparse_moe", "w1", "w3", "w2") if "mixtral" in case else QWEN_EXPERTS
+    for at in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        gate, up, down = (
+            np.stack([tensors.pop(f"{at}.{block}.experts.{expert}.{module}.weight") for expert in range(experts)])
+            for module in modules
+        )
+        tensors[f"{at}.mlp.gate.weight"] = tensors.pop(f"{at}.{block}.gate.weight")
+        tensors |= {
+            f"{at}.mlp.experts.gate_up_proj": np.concatenate([gate, up], 1),
+            f"{at}.mlp.experts.down_proj": down,
+        }
+    fused = save(tmp_path / "fused", config, tensors)
+    assert contents(prepare(fused, layout="nxdi").path) == contents(prepare(source, layout="nxdi", force=True).path)
+
+
 def test_too_many_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_TENSORS", 20)
+    monkeypatch.setattr(limits, "MAX_TENSORS", 20)
     with pytest.raises(InputError, match="21 tensors, past the limit"):
         prepare(save(tmp_path))
 
@@ -247,4 +327,4 @@ def test_names_cannot_drive_the_terminal_or_the_shell(tmp_path):
     with pytest.raises(InputError) as caught:
         prepare(save(tmp_path, tensors=weights() | {"\x1b[2J; rm x\nerror": np.ones(1, "f4")}))
     assert caught.value.message.isprintable()
-    assert "--ignore-tensor '?[2J; rm x?error'" in str(caught.value)
+    assert "--ignore-tensor '?[2J; rm x?error'" in caught.value.args[1]

@@ -1,22 +1,29 @@
 """Streaming from the hub and from S3, against loopback servers that misbehave."""
 
 import base64
+import functools
 import itertools
 import os
+import random
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import traceback
+from collections import Counter
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, scan_cache_dir, try_to_load_from_cache
 
 from neuron_loader import InputError, NeuronLoaderError
-from neuron_loader.checkpoint import remote, s3, web
+from neuron_loader.checkpoint import open_checkpoint, remote, s3, web
+from neuron_loader.paths import headers_dir
+from tests.checkpoint.test_other_tasks import multimodal
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
 from tests.support.geometry import TINY, TINY_AND_TIGHT, using
-from tests.support.hub import REPO, answering, serving
+from tests.support.hub import REPO, Handler, answering, serving
 
 WEIGHTS = "model-00001-of-00002.safetensors"
 DATA_START = 2000  # past the header
@@ -208,7 +215,7 @@ def test_retry_after_is_honoured(header, hub, expected, monkeypatch):
 
 
 def test_a_lasting_fault_is_an_error_that_shows_no_secret_and_then_resumes(hub, expected, monkeypatch):
-    monkeypatch.setattr("neuron_loader.api.convert.JOURNAL_EVERY", 1000)
+    monkeypatch.setattr("neuron_loader.preparing.convert.JOURNAL_EVERY", 1000)
     hub.fault = lambda handler, *_: len(hub.sent) > 60 and hang_up(handler)
     with pytest.raises(NeuronLoaderError, match="could not be fetched") as caught:
         prepare(REPO)
@@ -222,7 +229,7 @@ def test_a_lasting_fault_is_an_error_that_shows_no_secret_and_then_resumes(hub, 
 
 def test_a_server_that_ignores_range(hub, source):
     hub.fault = lambda handler, name, *_: handler.answer(200, body=(source / name).read_bytes())
-    with pytest.raises(NeuronLoaderError, match=r"ignores Range.*\n.*--keep-download"):
+    with pytest.raises(NeuronLoaderError, match=r"ignores Range.*\n.*keep.download"):
         prepare(REPO)
     assert contents(prepare(REPO, keep_download=True).path) == contents(prepare(source).path)
 
@@ -299,6 +306,83 @@ def test_a_kept_download_resumes_and_serves_the_next_commit(hub, source, expecte
     hub.sent, hub.commit = [], "2" * 40
     assert contents(prepare(REPO, keep_download=True).path) == expected
     assert hub.sent == []
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"])
+def test_a_companion_that_is_an_lfs_pointer_is_refused(name, hub, source):
+    (source / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match=f"{name} is a Git LFS pointer"):
+        prepare(REPO)
+
+
+def test_a_licence_is_fetched_but_not_missed_when_offline(hub, source, tmp_path, monkeypatch):
+    (source / "LICENSE").write_text("Terms")
+    assert contents(prepare(REPO, keep_download=True).path)["LICENSE"] == b"Terms"
+    next((tmp_path / "hub-cache").rglob("LICENSE")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "LICENSE" not in contents(prepare(REPO, tp=4).path)
+
+
+def test_the_image_tensors_of_a_multimodal_model_are_not_fetched(hub, source):
+    multimodal(source / "one", more={"vision_tower.weight": np.ones(1 << 20, "u1")})
+    prepare(f"{REPO}/one")
+    assert sum(size for _, _, size in hub.sent) < 100_000
+    multimodal(source / "two", more={"vision_tower.weight": np.ones(1, "u1")}, shards=22)
+    prepare(f"{REPO}/two", keep_download=True)
+    fetched = {name for name, _, _ in hub.sent}
+    assert "two/model-00002-of-00022.safetensors" in fetched
+    assert "two/model-00001-of-00022.safetensors" not in fetched
+
+
+HEADERS = ["Content-Range", "Content-Length", "Content-Encoding", "ETag", "Last-Modified", "Transfer-Encoding"]
+HEADERS += ["Location", "Retry-After", "RateLimit", "X-Linked-ETag", "X-Error-Code"]
+ODD_TEXT = ["", "-1", "²", "9" * 5000, "bytes 0-/*", "bytes 0-9/0", "bytes 0-9/" + "9" * 5000, "nan", "chunked", "gzip"]
+ODD_TEXT += [
+    "//[",
+    "/\xff \t",
+    "ftp://127.0.0.1/",
+    "http://127.0.0.1:99999/",
+    "1 Jan 99999999999 00:00 GMT",
+    "r=0;t=9e9",
+]
+
+
+def with_odd_headers(monkeypatch, rounds, use):
+    """Each round, one reply has one odd header, and perhaps another status."""
+    rng, answer, outcomes = random.Random(0), Handler.answer, Counter()
+    for _ in range(rounds):
+        replies, victim = itertools.count(), rng.randrange(4)
+        odd, status = {rng.choice(HEADERS): rng.choice(ODD_TEXT)}, rng.choice([None, None, 200, 302, 403, 429])
+
+        def mutated(handler, usual, headers=(), body=b"", length=None, at=(replies, victim, odd, status)):
+            if next(at[0]) != at[1]:
+                return answer(handler, usual, headers, body, length)
+            length = at[2].get("Content-Length", length)
+            return answer(handler, at[3] or usual, {**dict(headers), **at[2], "Connection": "close"}, body, length)
+
+        monkeypatch.setattr(Handler, "answer", mutated)
+        shutil.rmtree(headers_dir(), ignore_errors=True)
+        try:
+            use()
+            outcomes["accepted"] += 1
+        except NeuronLoaderError:
+            outcomes["refused"] += 1
+    return outcomes
+
+
+def test_no_header_from_the_hub_is_a_surprise(hub, monkeypatch):
+    outcomes = with_odd_headers(monkeypatch, 80, lambda: open_checkpoint(REPO))
+    assert outcomes["accepted"] and outcomes["refused"]
+
+
+def test_no_header_from_s3_is_a_surprise(bucket, source, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_DELAY", 0.001)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(s3, "client", functools.cache(s3.client))
+    with s3_with_rule(source, lambda headers: True) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        outcomes = with_odd_headers(monkeypatch, 60, lambda: open_checkpoint("s3://any/m"))
+    assert outcomes["accepted"] and outcomes["refused"]
 
 
 def test_a_subfolder(hub, source):

@@ -35,7 +35,7 @@ class Hub:
         return f'"{digest}"'
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -59,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
 
-class _Site(_Handler):
+class _Site(Handler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         time.sleep(hub.latency)
@@ -87,7 +87,7 @@ class _Site(_Handler):
         return self.answer(302, headers)
 
 
-class _Files(_Handler):
+class _Files(Handler):
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         time.sleep(hub.latency)
@@ -138,4 +138,4 @@ def serving(folder, latency=0.0):
 
 def answering(answer):
     """The URL of a server that leaves every request to `answer(handler)`."""
-    return _running(type("Handler", (_Handler,), {"do_GET": answer}))
+    return _running(type("Handler", (Handler,), {"do_GET": answer}))
