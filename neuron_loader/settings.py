@@ -16,6 +16,9 @@ DEFAULT_MAX_MODEL_LEN = 2048
 DEFAULT_MAX_NUM_SEQS = 1
 DEFAULT_VLLM_MAX_NUM_SEQS = 4
 
+# The first release had none of these, so they are stored only when given, and its keys come out the same.
+_LATER_FIELDS = ("unroll", "context_unroll")
+
 
 class Options(TypedDict, total=False):
     """The keywords that `plan`, `prepare`, `compile` and `load` share. They mirror the flags; None means not given."""
@@ -61,12 +64,16 @@ class Settings:
     """transformers-neuronx's NEURON_VOCAB_PAD_DIVISOR."""
     vllm: str | None = None
     """The version of vLLM whose requests `neuron_config` includes."""
+    unroll: int | None = None
+    """Layers in each of transformers-neuronx's token graphs, or None for its own choice."""
+    context_unroll: int | None = None
     own_keywords: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The part of `neuron_config` that the user gave, or None if that is not known. It is in no key."""
 
     def to_json(self) -> dict[str, Any]:
         """What is stored, and hashed into the names of sets of graphs."""
         fields = {name: value for name, value in asdict(self).items() if name != "own_keywords"}
+        fields = {name: value for name, value in fields.items() if name not in _LATER_FIELDS or value is not None}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
 
     @classmethod

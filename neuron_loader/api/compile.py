@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from neuron_loader.backends import BACKENDS
+from neuron_loader.capacity.fit import check_fit
+from neuron_loader.capacity.subjects import stored_weights
+from neuron_loader.compiling.fallbacks import with_fallbacks
+from neuron_loader.compiling.flags import aimed
 from neuron_loader.compiling.sets import Compiled, Request
+from neuron_loader.compiling.supervisor import CompilerMemoryError
 from neuron_loader.compiling.toolchain import find_toolchain
 from neuron_loader.display import notebook_progress
-from neuron_loader.errors import InputError, explaining_os_errors
+from neuron_loader.errors import InputError, ResourceError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
+from neuron_loader.families.config import Architecture
+from neuron_loader.host.instances import find_instance
 from neuron_loader.host.memory import available_memory
+from neuron_loader.request.elsewhere import compile_elsewhere
 from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
-from neuron_loader.request.table import Options
+from neuron_loader.request.table import Options, to_flags
 from neuron_loader.settings import Settings
 from neuron_loader.store.manifest import Folder, open_folder, reading
 from neuron_loader.units import format_size, parse_size
@@ -22,61 +32,73 @@ from neuron_loader.units import format_size, parse_size
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Compiled", "compile", "compile_folder", "make_request"]
+__all__ = ["Compiled", "compile", "compile_folder", "with_graphs"]
+
+T = TypeVar("T")
 
 
 @takes_options("weights", "graphs")
 def compile(
     path: str | os.PathLike[str],
     *,
+    instance: str | None = None,
     compile_memory: str | int | None = None,
     cached_only: bool = False,
+    no_fallback: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Compiled:
     """Compile the prepared folder at `path`, for the shapes that it was prepared with unless `options` give others.
 
-    Compilers run one at a time, and one that passes `compile_memory` is stopped. With `cached_only`, a graph that is
-    in neither the folder nor the cache is an error.
+    Compilers share `compile_memory`. If one outgrows all of it, lighter graphs are made, unless `no_fallback` is set.
+    With `cached_only`, a graph that is in neither the folder nor the cache is an error.
     """
     progress = progress or notebook_progress()
     with explaining_os_errors():
-        folder = open_folder(path)
-        settings = settings_for(folder, options)
+        folder, serving = open_folder(path), find_instance(instance)
+        settings = aimed(
+            settings_for(folder, options), serving if instance else None, inherited=not options.get("target")
+        )
+        if serving:
+            check_fit(Architecture.of(folder.config), stored_weights(folder), settings, serving, progress)
         return compile_folder(
-            folder, settings, compile_memory=compile_memory, cached_only=cached_only, progress=progress
+            folder, settings, progress, compile_memory=compile_memory, cached_only=cached_only, no_fallback=no_fallback
         )
 
 
-def compile_folder(
-    folder: Folder,
-    settings: Settings,
-    *,
-    compile_memory: str | int | None = None,
-    cached_only: bool = False,
-    progress: Progress | None = None,
-) -> Compiled:
-    """`compile`, for exactly these settings."""
-    request = make_request(folder, settings, compile_memory, cached_only, progress)
+def compile_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Compiled:
+    """`compile`, for exactly these settings. `terms` are the options of the compiler group."""
+
+    def compile_as(request: Request) -> Compiled:
+        return replace(BACKENDS[settings.layout].compile(request), fallbacks=request.fallbacks)
+
+    return with_graphs(compile_as, folder, settings, progress, **terms)
+
+
+def with_graphs(
+    action: Callable[[Request], T], folder: Folder, settings: Settings, progress: Progress | None, **terms: Any
+) -> T:
+    """Do something that may have to compile, with the folder held and the back end's fallbacks at hand."""
+    request = _request(folder, aimed(settings), progress, **terms)
     with reading(folder):
-        return BACKENDS[settings.layout].compile(request)
+        try:
+            return with_fallbacks(action, request, BACKENDS[settings.layout].fallbacks(Architecture.of(folder.config)))
+        except CompilerMemoryError as error:
+            raise ResourceError(error.message, compile_elsewhere(request)) from error
 
 
-def make_request(
-    folder: Folder, settings: Settings, compile_memory: str | int | None, cached_only: bool, progress: Progress | None
+def _request(
+    folder: Folder, settings: Settings, progress: Progress | None, compile_memory: str | int | None = None, **terms: Any
 ) -> Request:
     """Check the limit and the toolchain before any long work, and say what the graphs are for."""
     memory = None if compile_memory is None else parse_size(compile_memory, "--compile-memory")
     if memory == 0:
         raise InputError("--compile-memory is 0.", "Give a size such as 12GiB, or leave it out.")
-    toolchain = find_toolchain(settings.layout)
-    if memory and memory > (available := available_memory()):
+    toolchain = find_toolchain(BACKENDS[settings.layout].requirements)
+    if memory and not terms.get("ray") and memory > (available := available_memory()):
         warn(
             progress, f"--compile-memory is above the {format_size(available)} available, so the kernel may act first."
         )
-    buckets = {"prompt": settings.prompt_buckets, "token": settings.token_buckets}
-    shapes = "".join(f", {kind} buckets {','.join(map(str, sizes))}" for kind, sizes in buckets.items() if sizes)
-    note(
-        progress, f"Graphs for --max-model-len {settings.max_model_len} --max-num-seqs {settings.max_num_seqs}{shapes}."
-    )
-    return Request(folder, settings, toolchain, memory, cached_only, progress)
+    shapes = "max_model_len", "max_num_seqs", "prompt_buckets", "token_buckets", "target"
+    note(progress, f"Graphs for {' '.join(to_flags({name: getattr(settings, name) for name in shapes}))}.")
+    return Request(folder, settings, toolchain, memory, progress=progress, **terms)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from neuron_loader.capacity.estimates import Stage
 from neuron_loader.capacity.fit import Shapes
+from neuron_loader.capacity.search import Degree, Placement
 from neuron_loader.display import html_table
 from neuron_loader.settings import Settings
 from neuron_loader.terminal import printable
@@ -12,22 +13,15 @@ from neuron_loader.units import format_size
 
 
 @dataclass(frozen=True)
-class Degree:
-    """One core's memory at one tensor-parallel degree. The sizes are 0 where they were not counted."""
+class GraphSet:
+    """A set of compiled graphs that a prepared folder has."""
 
-    tp: int
-    verdict: Literal["fits", "tight", "too large", "invalid"]
-    weight_bytes: int
-    kv_bytes: int
-    reason: str | None = None
-    """Why it is invalid, or too large to be worth counting."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    instance: str
-    tp: int
-    warning: str | None
+    path: str
+    settings: Settings
+    target: str
+    nbytes: int
+    fits: bool
+    """On the forecast's instance."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +52,18 @@ class Forecast:
     stages: tuple[Stage, ...]
     disk_bytes: int
     download_bytes: int
+    instances: tuple[Placement, ...] = ()
+    """Every instance type that holds these shapes unquantised, smallest first, each at its lowest degree."""
+    instances_in_8_bits: tuple[Placement, ...] = ()
+    sets: tuple[GraphSet, ...] | None = None
+    """Oldest first. None unless the model is a prepared folder."""
+    next_command: str | None = None
+    """For this instance or, if it is too small, for `smallest`."""
 
     def to_json(self) -> dict[str, Any]:
         data = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        for each, graphs in zip(data["sets"] or (), self.sets or (), strict=True):
+            each["settings"] = graphs.settings.to_json()
         return {**data, "settings": self.settings.to_json(), "estimates": ["margin_bytes", "stages"]}
 
     def __str__(self) -> str:
@@ -81,13 +84,21 @@ def title(forecast: Forecast) -> str:
 
 
 def verdict(forecast: Forecast) -> str:
+    place = f"{forecast.instance} at --tp {forecast.settings.tp}"
+    if forecast.fits and forecast.warnings:
+        return f"It may not work on {place}: see the warning{'s' * bool(forecast.warnings[1:])}."
     if forecast.fits:
-        return f"It fits {forecast.instance} at --tp {forecast.settings.tp}."
-    if forecast.smallest is None:
-        return f"{forecast.refusal}\nNo instance type holds this request."
-    smallest = forecast.smallest
-    advice = f"The smallest instance that fits is {smallest.instance}, at --tp {smallest.tp}. {smallest.warning or ''}"
-    return f"{forecast.refusal}\n{advice.strip()}"
+        return f"It fits {place}."
+    advice = ["No instance type holds this request."]
+    if smallest := forecast.smallest:
+        advice = [
+            f"The smallest instance that fits is {smallest.instance}, at --tp {smallest.tp}.",
+            smallest.warning or "",
+        ]
+    here = next((each for each in forecast.instances_in_8_bits if each.instance == forecast.instance), None)
+    if here and not here.warning and not forecast.settings.quantize:
+        advice.append(f"With --quantize s8, {here.instance} holds it at --tp {here.tp}.")
+    return f"{forecast.refusal}\n{' '.join(filter(None, advice))}"
 
 
 def largest_shapes(forecast: Forecast) -> str:
@@ -98,6 +109,20 @@ def largest_shapes(forecast: Forecast) -> str:
         f"--max-num-seqs {largest.max_num_seqs} at length {settings.max_model_len}, or "
         f"--max-model-len {largest.max_model_len} at count {settings.max_num_seqs}"
     )
+
+
+def described(graphs: GraphSet) -> str:
+    settings = graphs.settings
+    parts = [
+        f"{settings.max_num_seqs} x {settings.max_model_len} tokens",
+        settings.vllm and f"vLLM {settings.vllm}",
+        graphs.target,
+        settings.compiler_flags,
+        settings.unroll and f"unroll {settings.unroll}",
+        format_size(graphs.nbytes),
+        not graphs.fits and "does not fit",
+    ]
+    return printable(", ".join(part for part in parts if part))
 
 
 def rough_time(stage: Stage) -> str:
@@ -121,4 +146,9 @@ def _rows(forecast: Forecast) -> list[tuple[str, str]]:
         memory = format_size(stage.host_bytes) + (" and the compiler" if stage.name == "compile" else "")
         text = f"{memory} (stock path {format_size(stage.stock_host_bytes)}), {rough_time(stage)}"
         rows.append((f"To {stage.name} (estimate)", text))
-    return [*rows, ("Disk", format_size(forecast.disk_bytes)), ("Download", format_size(forecast.download_bytes))]
+    rows += [("Disk", format_size(forecast.disk_bytes)), ("Download", format_size(forecast.download_bytes))]
+    for heading, places in (("Instances", forecast.instances), ("In 8 bits", forecast.instances_in_8_bits)):
+        listed = (f"{each.instance} (tp {each.tp}{', with a warning' * bool(each.warning)})" for each in places)
+        rows.append((heading, ", ".join(listed) or "none"))
+    rows += [("Graphs", described(graphs)) for graphs in forecast.sets or ()]
+    return [*rows, ("Next", printable(forecast.next_command))] if forecast.next_command else rows

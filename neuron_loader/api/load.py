@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from neuron_loader.api.compile import make_request
+from neuron_loader.api.compile import with_graphs
 from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
 from neuron_loader.compiling.sets import newest_settings
@@ -16,7 +16,7 @@ from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Settings
-from neuron_loader.store.manifest import Folder, is_prepared, open_folder, reading
+from neuron_loader.store.manifest import Folder, is_prepared, open_folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,6 +31,7 @@ def load(
     max_memory: str | int = DEFAULT_MAX_MEMORY,
     compile_memory: str | int | None = None,
     cached_only: bool = False,
+    no_fallback: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Any:
@@ -40,6 +41,7 @@ def load(
     checkpoint. Given no shape options, it is loaded with the graphs that were compiled last.
     """
     progress = progress or notebook_progress()
+    terms: dict[str, Any] = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
     with explaining_os_errors():
         if is_prepared(os.path.expanduser(path_or_model)):
             folder = open_folder(path_or_model)
@@ -49,26 +51,12 @@ def load(
             # A model with vLLM's settings can only be driven as vLLM drives it, so they are not taken unasked.
             options["for_vllm"] = options.get("for_vllm") or "none"
             prepared = prepare(
-                path_or_model,
-                max_memory=max_memory,
-                compile="require",
-                compile_memory=compile_memory,
-                cached_only=cached_only,
-                progress=progress,
-                **options,
+                path_or_model, max_memory=max_memory, compile="require", progress=progress, **terms, **options
             )
             folder, settings = open_folder(prepared.path), prepared.settings
-        return load_folder(folder, settings, compile_memory=compile_memory, cached_only=cached_only, progress=progress)
+        return load_folder(folder, settings, progress, **terms)
 
 
-def load_folder(
-    folder: Folder,
-    settings: Settings,
-    *,
-    compile_memory: str | int | None = None,
-    cached_only: bool = False,
-    progress: Progress | None = None,
-) -> Any:
-    """`load`, for exactly these settings."""
-    with reading(folder):
-        return BACKENDS[settings.layout].load(make_request(folder, settings, compile_memory, cached_only, progress))
+def load_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Any:
+    """`load`, for exactly these settings. `terms` are the options of the compiler group."""
+    return with_graphs(BACKENDS[settings.layout].load, folder, settings, progress, **terms)

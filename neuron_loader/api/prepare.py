@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.backends import BACKENDS, make_plan
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.checkpoint import open_checkpoint
-from neuron_loader.compiling.toolchain import find_toolchain
+from neuron_loader.compiling.flags import aimed
+from neuron_loader.compiling.toolchain import find_toolchain, require_recent
 from neuron_loader.display import html_table, notebook_progress
 from neuron_loader.errors import ToolchainError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
@@ -89,6 +90,7 @@ def prepare(
     compile: str = "auto",
     compile_memory: str | int | None = None,
     cached_only: bool = False,
+    no_fallback: bool = False,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Prepared:
@@ -104,7 +106,7 @@ def prepare(
         checkpoint = open_checkpoint(
             model, keep_download=keep_download, progress=progress, **in_groups(given, "source")
         )
-        settings = resolve(checkpoint, given, progress)
+        settings = aimed(resolve(checkpoint, given, progress), target if instance else None)
         plan = make_plan(checkpoint, settings)
         for warning in plan.warnings:
             warn(progress, warning)
@@ -121,9 +123,8 @@ def prepare(
                 from neuron_loader.api.compile import compile_folder
 
                 note(progress, f"The weights are ready {'in' if folder.path == path else 'to replace'} {path}")
-                graphs = compile_folder(
-                    folder, settings, compile_memory=compile_memory, cached_only=cached_only, progress=progress
-                )
+                terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
+                graphs = compile_folder(folder, settings, progress, **terms)
     if graphs and graphs.path.is_relative_to(folder.path):
         graphs = replace(graphs, path=path / graphs.path.relative_to(folder.path))
     return Prepared(path, checkpoint.name, settings, cached, folder.manifest.nbytes, seconds, peak, graphs)
@@ -132,8 +133,10 @@ def prepare(
 def _why_not_compile(mode: str, settings: Settings) -> str | None:
     if mode == "skip":
         return "compiling was skipped."
+    needs = BACKENDS[settings.layout].requirements
+    require_recent(needs)
     try:
-        find_toolchain(settings.layout)
+        find_toolchain(needs)
     except ToolchainError:
         if mode == "require":
             raise

@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from neuron_loader.backends.needs import HostMemory, KvCache, Weights
 from neuron_loader.backends.support import Support, best_match, respelt
 from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.compiling.toolchain import Requirements
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families.config import Architecture
 from neuron_loader.families.features import EXACT_UP_TO
@@ -16,6 +18,7 @@ from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
 
 if TYPE_CHECKING:
+    from neuron_loader.compiling.fallbacks import Fallback
     from neuron_loader.compiling.sets import Compiled, Request
     from neuron_loader.reference.model import Model
     from neuron_loader.reference.recipe import Recipe
@@ -32,6 +35,9 @@ class Backend(ABC):
     loaded_by: str
     """The software that can open its folders, to end a sentence."""
     families: Mapping[str, Support]
+    requirements: Requirements
+    chips: tuple[str, ...] = ("trn1", "trn2")
+    """Those that the library knows. Inf2 counts as the first."""
     revision = 0
     """Raised when a fix changes stored bytes, so that folders with the old bytes are no longer cache hits."""
     prefers_stored_head = False
@@ -81,6 +87,19 @@ class Backend(ABC):
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With whatever the library would take from its own defaults and from the environment."""
         return settings
+
+    def kv_cache(self, model: Architecture, settings: Settings) -> KvCache:
+        return KvCache(settings.max_num_seqs, settings.max_model_len)
+
+    def fallbacks(self, model: Architecture) -> tuple[Fallback, ...]:
+        """What to try, in order, when the compiler runs out of memory."""
+        return ()
+
+    @abstractmethod
+    def host_memory(
+        self, model: Architecture, settings: Settings, weights: Weights, parameters: int, kv_bytes: int
+    ) -> HostMemory:
+        """What each stage is likely to take, our way and the library's own."""
 
     @abstractmethod
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,30 +6,29 @@ own cache cannot stop us, and no Python with torch in it takes memory beside the
 
 import hashlib
 import os
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from neuron_loader.compiling.cluster import Cluster, connected
+from neuron_loader.compiling.flags import compiler_options as compiler_options
+from neuron_loader.compiling.flags import joined
+from neuron_loader.compiling.parallel import Share, all_at_once, allowance, side_by_side, usable_cores
 from neuron_loader.compiling.sets import Request
 from neuron_loader.compiling.supervisor import Job, run_watched
-from neuron_loader.compiling.toolchain import COMPILER, TNX
-from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.compiling.toolchain import COMPILER, Toolchain
+from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import note
 from neuron_loader.paths import graphs_dir, key_of
-from neuron_loader.settings import Settings
-from neuron_loader.store.entries import Entry, Usage, obtain
+from neuron_loader.store.entries import Entry, Usage, list_entries, obtain
 from neuron_loader.units import format_duration, format_size
 
 NEFF = "graph.neff"
-
-_DEFAULT_TARGET = "trn1"  # what transformers-neuronx asks for on Inferentia2 as well
-_DEFAULT_FLAGS = ("--model-type=transformer", "--auto-cast=none")
-# NEURON_CC_FLAGS may hold these for the SDK's wrapper, and the compiler rejects them. True if one takes a value.
-_WRAPPER_FLAGS = {"--cache_dir": True, "--log_level": True, "--no_cache": False, "--retry_failed_compilation": False}
-_MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -49,69 +48,103 @@ class Graph:
         return f"{self.digest[:20]}.neff"
 
 
-def compiler_options(settings: Settings) -> dict[str, Any]:
-    """The target and flags for every graph: NEURON_CC_FLAGS, then the settings', then the library's defaults."""
-    flags, target = [], None
-    text = f"{os.environ.get('NEURON_CC_FLAGS', '')} {settings.compiler_flags}"
-    try:
-        words = iter(shlex.split(text))
-    except ValueError as error:
-        raise InputError(
-            f"--compiler-flags or NEURON_CC_FLAGS: {error} in {text.strip()!r}.", "Quote it as for a shell."
-        ) from error
-    for word in words:
-        name, equals, value = word.partition("=")
-        if name == "--target":
-            target = value if equals else next(words, None)
-        elif name not in _WRAPPER_FLAGS:
-            flags.append(word)
-        elif _WRAPPER_FLAGS[name] and not equals:
-            next(words, None)
-    given = {flag.partition("=")[0] for flag in flags}
-    flags += [flag for flag in _DEFAULT_FLAGS if flag.partition("=")[0] not in given]
-    return {"target": settings.target or target or _DEFAULT_TARGET, "flags": flags}
-
-
 def graph_facts(graph: Graph, request: Request) -> dict[str, Any]:
     """All that a NEFF depends on. Weights are inputs of the graph, so a fine-tune has the same."""
     options = compiler_options(request.settings)
     return {
         "graph": graph.digest[:32],
-        "flags": shlex.join([*options["flags"], *graph.flags]),
+        "flags": joined([*options["flags"], *graph.flags]),
         "target": options["target"],
         "compiler": request.toolchain.versions[COMPILER],
     }
 
 
-def _made_for(graph: Graph, request: Request) -> dict[str, Any]:
-    """What usually lies behind a change in a graph."""
-    settings = {name: getattr(request.settings, name) for name in ("tp", "dtype", "quantize", "neuron_config")}
-    model = {name: value for name, value in request.folder.config.items() if name in _MODEL_FIELDS}
-    return {"name": graph.name, **settings, **model, TNX: request.toolchain.versions.get(TNX)}
+def compile_missing(graphs: Sequence[Graph], request: Request) -> dict[str, Usage]:
+    """Put into the cache those of `graphs` that it lacks. Returns what each of those took, by file name."""
+    missing = [graph for graph in graphs if not (graphs_dir() / key_of(graph_facts(graph, request))).exists()]
+    for graph in missing:
+        request.announce_miss(graph.name, graph_facts(graph, request), graph_context(graph, request))
+    if not missing:
+        return {}
+    peak = _measured_peak(missing[0], request)
+    if request.ray:
+        with connected(request.ray, request.toolchain) as cluster:
+            works = [(graph.name, partial(_compile, graph, request, cluster, peak)) for graph in missing]
+            usages = all_at_once(works, request.progress)
+    else:
+        works = [(graph.name, partial(_compile, graph, request, None, peak)) for graph in missing]
+        usages = side_by_side(works, request.memory_for_all, usable_cores(), peak, request.progress)
+    return {graph.file_name: usage for graph, usage in zip(missing, usages, strict=True) if usage.seconds}
 
 
 @contextmanager
 def cached_neff(graph: Graph, request: Request) -> Iterator[Entry]:
-    """The cache's entry for `graph`, compiled now if there is none."""
-    facts, made_for = graph_facts(graph, request), _made_for(graph, request)
-    if request.cached_only and not (graphs_dir() / key_of(facts)).exists():
-        request.announce_miss(graph.name, facts, made_for)  # before taking a lock, as the cache may be read-only
+    """The cache's entry for `graph`. One that is damaged, or has just been pruned, is compiled again here."""
+    facts, made_for = graph_facts(graph, request), graph_context(graph, request)
 
     def build(out: Path, scratch: Path) -> Usage:
         request.announce_miss(graph.name, facts, made_for)
-        (scratch / "graph.hlo.pb").write_bytes(graph.hlo)
-        command = [str(request.toolchain.compiler), "compile", "--framework=XLA", f"--target={facts['target']}"]
-        command += [str(scratch / "graph.hlo.pb"), f"--output={scratch / NEFF}", *shlex.split(facts["flags"])]
-        usage = run_watched(command, Job(f"Compiling {graph.name}", scratch, request.memory, {}, request.progress))
-        if not (scratch / NEFF).is_file() or not (scratch / NEFF).stat().st_size:
-            raise NeuronLoaderError(
-                f"{COMPILER} reported success for {graph.name}, but wrote no NEFF.",
-                "Check that --compiler-flags and NEURON_CC_FLAGS do not move its output, and that the disk has room.",
-            )
-        (scratch / NEFF).rename(out / NEFF)
-        took = f"{format_duration(usage.seconds)} and {format_size(usage.peak_memory)}"
-        note(request.progress, f"Compiled {graph.name} in {took}.")
-        return usage
+        return _build(graph, request, None, 0, None, out, scratch)
 
     with obtain(graphs_dir(), graph.name, facts, build, request.progress, made_for) as entry:
         yield entry
+
+
+def run_compiler(job: Job, toolchain: Toolchain, hlo: bytes, target: str, flags: str) -> Usage:
+    """Leaves the NEFF in the job's scratch folder."""
+    source, neff = job.scratch / "graph.hlo.pb", job.scratch / NEFF
+    source.write_bytes(hlo)
+    command = [str(toolchain.compiler), "compile", "--framework=XLA", f"--target={target}"]
+    command += [str(source), f"--output={neff}", *shlex.split(flags)]
+    # The SDK's own wrapper keeps this allocator away from the compiler too, and AWS's images preload it.
+    preloaded = [each for each in re.split(r"[:\s]+", os.environ.get("LD_PRELOAD", "")) if "libtcmalloc" not in each]
+    usage = run_watched(command, replace(job, environment={"LD_PRELOAD": ":".join(preloaded)}))
+    if not neff.is_file() or not neff.stat().st_size:
+        raise NeuronLoaderError(
+            f"{job.title} ended well, but {COMPILER} wrote no NEFF.",
+            "Check that --compiler-flags and NEURON_CC_FLAGS do not move its output, and that the disk has room.",
+        )
+    return usage
+
+
+def _compile(graph: Graph, request: Request, cluster: Cluster | None, peak: int, share: Share | None) -> Usage:
+    """What it took, which is nothing if another process did the work."""
+    build = partial(_build, graph, request, cluster, peak, share)
+    facts, made_for = graph_facts(graph, request), graph_context(graph, request)
+    with obtain(graphs_dir(), graph.name, facts, build, request.progress, made_for) as entry:
+        return entry.usage if entry.built_now else Usage()
+
+
+def _build(
+    graph: Graph, request: Request, cluster: Cluster | None, peak: int, share: Share | None, out: Path, scratch: Path
+) -> Usage:
+    facts = graph_facts(graph, request)
+    arguments = graph.hlo, facts["target"], facts["flags"]
+    job = Job(f"Compiling {graph.name}", scratch, request.memory, progress=request.progress, compiles=True)
+    if share:
+        job = replace(job, memory=share.memory or request.memory, stop=share.stop)
+    if cluster:
+        usage = cluster.run(run_compiler, arguments, job, NEFF, allowance(peak))
+    else:  # several would fight over the one progress bar
+        usage = run_compiler(replace(job, progress=None) if share else job, request.toolchain, *arguments)
+    (scratch / NEFF).rename(out / NEFF)
+    took = f"{format_duration(usage.seconds)} and {format_size(usage.peak_memory)}"
+    note(request.progress, f"Compiled {graph.name} in {took}.")
+    return usage
+
+
+def graph_context(graph: Graph, request: Request) -> dict[str, Any]:
+    """What usually lies behind a change in a graph."""
+    names = "tp", "dtype", "quantize", "neuron_config", "unroll", "context_unroll"
+    settings = {name: getattr(request.settings, name) for name in names}
+    library, version = next(iter(request.toolchain.versions.items()))
+    return {"name": graph.name, **settings, **request.model_facts, library: version}
+
+
+def _measured_peak(graph: Graph, request: Request) -> int:
+    """The most that a graph has taken for this model at this degree, or 0 if the cache has none."""
+    wanted = graph_context(graph, request)
+    same = *request.model_facts, "tp", "unroll", "context_unroll"
+    entries = [each for each in list_entries(graphs_dir()) if each.facts.keys() == graph_facts(graph, request).keys()]
+    like = [each for each in entries if all(each.made_for.get(name) == wanted[name] for name in same)]
+    return max((each.usage.peak_memory for each in like), default=0)

@@ -1,18 +1,24 @@
 """A prepared folder's sets of compiled graphs, one under `graphs/` for each choice of shapes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from neuron_loader.compiling.misses import explain_miss
+from neuron_loader.compiling.supervisor import memory_margin
 from neuron_loader.compiling.toolchain import Toolchain
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress, note
-from neuron_loader.paths import graphs_dir
+from neuron_loader.host.memory import available_memory
+from neuron_loader.paths import graphs_dir, key_of, weights_dir
 from neuron_loader.settings import Settings
-from neuron_loader.store.entries import Entry, explain_miss, list_entries
+from neuron_loader.store.entries import Entry, Usage, link_or_copy, list_entries, obtain
 from neuron_loader.store.manifest import GRAPHS, Folder
+
+_MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,22 @@ class Request:
     memory: int | None = None
     cached_only: bool = False
     progress: Progress | None = None
+    ray: str | None = None
+    """The address of a cluster that is to run the compilers."""
+    no_fallback: bool = False
+    fallbacks: tuple[str, ...] = ()
+    """Those that `settings` already include."""
+
+    @property
+    def model_facts(self) -> dict[str, Any]:
+        """What tells one model's graphs from another's, and is the same for a fine-tune."""
+        return {name: value for name, value in self.folder.config.items() if name in _MODEL_FIELDS}
+
+    @property
+    def memory_for_all(self) -> int:
+        """What compilers on this host have among them."""
+        available = available_memory()
+        return self.memory or available - memory_margin(available)
 
     def announce_miss(self, name: str, facts: dict[str, Any], made_for: dict[str, Any] | None = None) -> None:
         """Say why `name` has to be compiled, or refuse to."""
@@ -48,9 +70,11 @@ class CompiledGraph:
 
     @classmethod
     def of(cls, entry: Entry) -> "CompiledGraph":
-        if not entry.built_now:
-            return cls(entry.name, cached=True)
-        return cls(entry.name, False, entry.usage.peak_memory, round(entry.usage.seconds, 2))
+        return cls.taking(entry.name, entry.usage if entry.built_now else None)
+
+    @classmethod
+    def taking(cls, name: str, usage: Usage | None) -> "CompiledGraph":
+        return cls(name, False, usage.peak_memory, round(usage.seconds, 2)) if usage else cls(name, cached=True)
 
 
 @dataclass(frozen=True)
@@ -60,9 +84,16 @@ class Compiled:
     path: Path
     settings: Settings
     graphs: Sequence[CompiledGraph]
+    fallbacks: Sequence[str] = ()
+    """The options that were added to `settings` because the compiler ran out of memory without them."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"path": str(self.path), "settings": self.settings.to_json(), "graphs": list(map(asdict, self.graphs))}
+        return {
+            "path": str(self.path),
+            "settings": self.settings.to_json(),
+            "graphs": list(map(asdict, self.graphs)),
+            "fallbacks": list(self.fallbacks),
+        }
 
 
 def sets_dir(folder: Folder) -> Path:
@@ -77,7 +108,36 @@ def set_name(settings: Settings) -> str:
     return f"the graphs for {settings.max_num_seqs} x {settings.max_model_len} tokens"
 
 
+def list_sets(folder: Folder) -> list[Entry]:
+    """Oldest first."""
+    return _sets_in(sets_dir(folder))
+
+
+def sets_nearby(folder: Folder) -> Iterator[Entry]:
+    """The folder's sets, then those of each folder in the cache. One that was copied in brings graphs for all."""
+    yield from list_sets(folder)
+    for other in sorted(weights_dir().glob(f"*/{GRAPHS}")):
+        if other != sets_dir(folder):
+            yield from _sets_in(other)
+
+
+def adopt(file: Path, stored_as: str, name: str, facts: Mapping[str, Any], made_for: Mapping[str, Any]) -> None:
+    """Put a checked file of a set into the cache, where a fine-tune will find it. A read-only cache is fine."""
+
+    def build(out: Path, _: Path) -> None:
+        link_or_copy(file, out / stored_as)
+
+    if not (graphs_dir() / key_of(facts)).exists():
+        with suppress(OSError), obtain(graphs_dir(), name, facts, build, None, made_for):
+            pass
+
+
+def _sets_in(root: Path) -> list[Entry]:
+    """Every set has its settings among its facts; the records of fallbacks beside them have none."""
+    return [entry for entry in list_entries(root) if "settings" in entry.facts]
+
+
 def newest_settings(folder: Folder) -> Settings | None:
-    """The settings of the set that was compiled last. Every set has them among its facts."""
-    sets = list_entries(sets_dir(folder))
+    """The settings of the set that was compiled last."""
+    sets = list_sets(folder)
     return Settings.from_json(sets[-1].facts["settings"]) if sets else None

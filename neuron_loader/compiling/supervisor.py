@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -30,10 +31,7 @@ _POLL_SECONDS = 0.05
 _REPORT_SECONDS = 1.0
 _LEAST_MARGIN = 256 * MiB
 _COMPILER_LOG = "log-neuron-cc.txt"
-_MEMORY_REMEDY = (
-    "Free some memory or raise --compile-memory; lower --max-model-len or --max-num-seqs; try --compiler-flags=-O1; "
-    "or run `neuron-prep compile` on a larger machine, which needs no Neuron device, and copy the folder back."
-)
+_MEMORY_REMEDY = "Free some memory or raise --compile-memory, or lower --max-model-len or --max-num-seqs."
 # The most telling first: one of the compiler's coded errors, a Python exception, then anything that says "error".
 _ERROR_LINES = (
     r"\[(?:NCC_)?[A-Z]{1,5}\d{3}\]",
@@ -43,6 +41,18 @@ _ERROR_LINES = (
 )
 _OUT_OF_MEMORY = re.compile(r"\[F137\]|\bMemoryError\b|std::bad_alloc|Signals\.SIGKILL")
 _BROKEN_INSTALL = re.compile(r"^(?:ModuleNotFound|Import)Error\b|cannot open shared object file")
+
+
+class CompilerError(NeuronLoaderError):
+    """A compiler failed, and not for lack of memory."""
+
+
+class CompilerMemoryError(ResourceError):
+    """A compiler was stopped or killed for its memory, so it may succeed with more, or with lighter settings."""
+
+
+class Stopped(BaseException):
+    """A job was told to stop, as its caller is ending."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +68,21 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     """On top of ours."""
     progress: Progress | None = None
+    compiles: bool = False
+    """Whether it runs the compiler, whose failures have classes of their own."""
+    stop: threading.Event | None = None
+    """For a job in a thread, which no Ctrl-C reaches."""
+
+
+def memory_margin(available: int) -> int:
+    """What is left for other programs, where no limit is given."""
+    return min(max(_LEAST_MARGIN, available // 20), available // 2)
 
 
 def run_watched(command: Sequence[str], job: Job) -> Usage:
     """Run `command` to a successful end, or raise an error that quotes it and names its log."""
     available = available_memory()
-    margin = min(max(_LEAST_MARGIN, available // 20), available // 2)
+    margin = memory_margin(available)
     limit = job.memory or available - margin
     # Other programs may grow meanwhile. Whoever gives a limit may be counting on swap, so theirs stands alone.
     reserve = 0 if job.memory else margin // 2
@@ -85,10 +104,8 @@ def run_watched(command: Sequence[str], job: Job) -> Usage:
         _stop(child)
     if stopped:
         cause = f"over its limit of {format_size(limit)}" if peak > limit else "as the host was running out of memory"
-        raise ResourceError(
-            f"{job.title} was stopped at {format_size(peak)}, {cause}. Its log is {_keep_log(output, job)}.",
-            _MEMORY_REMEDY,
-        )
+        log_path = _keep_log(output, job)
+        raise _out_of_memory(job, f"{job.title} was stopped at {format_size(peak)}, {cause}. Its log is {log_path}.")
     if child.returncode:
         raise _failure(job, child.returncode, peak, _keep_log(output, job))
     return Usage(peak, time.monotonic() - began)
@@ -131,6 +148,8 @@ def _watch(child: "subprocess.Popen[bytes]", job: Job, limit: int, reserve: int)
     root, peak = psutil.Process(child.pid), 0
     began = reported = time.monotonic()
     while child.poll() is None:
+        if job.stop and job.stop.is_set():
+            raise Stopped
         memory = _tree_memory(root, limit)
         peak = max(peak, memory)
         if memory > limit or (reserve and available_memory() < reserve):
@@ -184,17 +203,21 @@ def _error_line(log: Path) -> str:
     return next(found, "(no output)").strip()
 
 
+def _out_of_memory(job: Job, message: str) -> ResourceError:
+    return (CompilerMemoryError if job.compiles else ResourceError)(message, _MEMORY_REMEDY)
+
+
 def _failure(job: Job, status: int, peak: int, log: Path) -> NeuronLoaderError:
     line = _error_line(log)
     shown = line if len(line) <= 400 else f"{line[:250]} ... {line[-150:]}"
     details = f":\n  {shown}\nIts log is {log}."
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _OUT_OF_MEMORY.search(line):
         message = f"{job.title} was killed at {format_size(peak)}, most likely for lack of memory{details}"
-        return ResourceError(message, _MEMORY_REMEDY)
+        return _out_of_memory(job, message)
     known = remedy_for_log(log)
     if status == guard.CANNOT_START or _BROKEN_INSTALL.search(line):
         return ToolchainError(f"{job.title} found the toolchain broken{details}", known or "Run `neuron-prep doctor`.")
-    return NeuronLoaderError(
+    return (CompilerError if job.compiles else NeuronLoaderError)(
         f"{job.title} failed with status {status}{details}",
         known or "We do not know this failure. It is not cached, so you can try again.",
     )

@@ -1,22 +1,32 @@
-"""Finds the Neuron libraries and compiler that a layout needs, without importing or starting any of them."""
+"""Finds the Neuron libraries and compiler that a back end needs, without importing or starting any of them."""
 
 import shutil
 import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from neuron_loader.errors import ToolchainError
-from neuron_loader.host.packages import install_command, package_state, release
+from neuron_loader.host.packages import install_command, installed_version, package_state, release
 
 COMPILER = "neuronx-cc"
-TNX = "transformers-neuronx"
-TNX_RELEASES = ((0, 10), (0, 11), (0, 12), (0, 13))
 
-_PACKAGES = {
-    "tnx": (TNX, "torch-neuronx", "libneuronxla", COMPILER),
-    "nxdi": ("neuronx-distributed-inference", "neuronx-distributed", "torch-neuronx", COMPILER),
-}
+
+class Oldest(NamedTuple):
+    """The first release of a package that can work."""
+
+    package: str
+    version: str
+    reason: str
+
+
+class Requirements(NamedTuple):
+    packages: tuple[str, ...]
+    """The library first. Their versions go into the keys of its graphs."""
+    oldest: tuple[Oldest, ...] = ()
+    too_new: str | None = None
+    """The first release of the library that we must not drive."""
 
 
 @dataclass(frozen=True)
@@ -26,26 +36,46 @@ class Toolchain:
     compiler: Path
 
 
-def find_toolchain(layout: str) -> Toolchain:
-    """The toolchain for `layout`, or a ToolchainError that says how to install it."""
-    packages = [package_state(name) for name in _PACKAGES[layout]]
+def find_toolchain(needs: Requirements) -> Toolchain:
+    """The installed toolchain, or a ToolchainError that says how to install it."""
+    require_recent(needs)
+    packages = [package_state(name) for name in needs.packages]
     if lacking := [package for package in packages if package.state != "installed"]:
         causes = {"absent": "is not installed", "placeholder": "is PyPI's empty placeholder"}
         raise ToolchainError(
             f"The Neuron toolchain is incomplete: {', '.join(f'{p.name} {causes[p.state]}' for p in lacking)}.",
             f"Prepared weights stay usable. Install it with:\n  {install_command(*(p.name for p in lacking))}",
         )
-    versions = {package.name: str(package.version) for package in packages}
-    if TNX in versions and release(versions[TNX])[:2] not in TNX_RELEASES:
+    versions, library = {package.name: str(package.version) for package in packages}, needs.packages[0]
+    if needs.too_new and release(versions[library]) >= release(needs.too_new):
         raise ToolchainError(
-            f"{TNX} {versions[TNX]} is installed, and neuron-loader works with 0.10 to 0.13.",
-            f"Install one of those with:\n  {install_command(TNX)} '{TNX}<0.14'",
+            f"{library} {versions[library]} is installed, and neuron-loader works with those before {needs.too_new}.",
+            f"Install one of those with:\n  {install_command(library)} '{library}<{needs.too_new}'",
         )
+    return Toolchain(versions, find_compiler())
+
+
+def require_recent(needs: Requirements) -> None:
+    """Refuse a library that is installed, but could not load what we would write for it."""
+    library = needs.packages[0]
+    if not installed_version(library):
+        return
+    for package, oldest, reason in needs.oldest:
+        version = installed_version(package)
+        if version and version != "0" and release(version) < release(oldest):
+            raise ToolchainError(
+                f"{package} {version} is installed, and {reason}.",
+                "Give --compile skip to prepare for another machine. For this one, take a newer image, or run:\n"
+                f"  {install_command(library)} '{package}>={oldest}'",
+            )
+
+
+def find_compiler() -> Path:
     # This environment's own comes first, because its version is the one that goes into cache keys.
     compiler = shutil.which(COMPILER, path=sysconfig.get_path("scripts")) or shutil.which(COMPILER)
     if compiler is None:
         raise ToolchainError(
-            f"{COMPILER} {versions[COMPILER]} is installed, but its command is not on PATH.",
+            f"{COMPILER} is installed, but its command is not on PATH.",
             f"Activate its environment, or reinstall it with:\n  {install_command(COMPILER)} --force-reinstall",
         )
-    return Toolchain(versions, Path(compiler).absolute())
+    return Path(compiler).absolute()

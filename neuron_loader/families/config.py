@@ -101,6 +101,8 @@ class Architecture:
     max_positions: int | None
     """None where the model has no limit, as with ALiBi."""
     tied: bool
+    sliding_window: int | None = None
+    """Where it applies to every layer."""
 
     @property
     def even_head_dim(self) -> float:
@@ -142,6 +144,7 @@ class Architecture:
             experts=count(family.experts_field, most=_MOST_EXPERTS) if family.experts_field else 0,
             max_positions=None if family.alibi else count("max_position_embeddings", "n_positions"),
             tied=config.get("tie_word_embeddings", family.defaults["tie_word_embeddings"]),
+            sliding_window=(config.get("sliding_window") or None) if family.windowed else None,
         )
 
 

@@ -4,10 +4,18 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from neuron_loader.errors import InputError
 from neuron_loader.host.files import text_or_empty
 from neuron_loader.units import GiB
+
+
+class Visible(NamedTuple):
+    """The cores that this process may use, where those are fewer than the instance has."""
+
+    cores: int
+    why: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Instance:
     disk_rate: float
     network_rate: float
     tp_degrees: tuple[int, ...]
+    visible: Visible | None = None
 
     @property
     def family(self) -> str:
@@ -34,7 +43,7 @@ class Instance:
 
 
 _MB, _GBIT = 1e6, 1e9 / 8
-_TRN2_CORE = 24 * 10**9
+_TRN2_CORE = 24 * GiB
 
 # Smallest first, by cores and then host memory. Trn2's cores are logical ones, two physical each.
 INSTANCES = (
@@ -55,11 +64,12 @@ _CORES_PER_DEVICE = {"inf2": 2, "trn1": 2, "trn2": 4}
 
 def find_instance(name: str | None = None, *, root: Path = Path("/")) -> Instance | None:
     """The named instance type. With no name: this host's, or None if it is not one we know."""
+    detected = _BY_NAME.get(product_name(root)) or _from_driver(root)
     if name is None:
-        detected = _BY_NAME.get(product_name(root)) or _from_driver(root)
-        return detected and _with_core_setting(detected)
+        return detected and _with_visible(_with_core_setting(detected), root)
     if instance := _BY_NAME.get(name.strip().lower().removeprefix("ml.")):  # SageMaker's spelling
-        return _with_core_setting(instance)
+        is_another = detected not in (None, instance)  # so what limits this process says nothing of it
+        return _with_core_setting(instance) if is_another else _with_visible(_with_core_setting(instance), root)
     raise InputError(
         f"--instance {name} is not a known Neuron instance type.",
         remedy=f"Choose one of: {', '.join(_BY_NAME)}.",
@@ -99,3 +109,18 @@ def _with_core_setting(instance: Instance) -> Instance:
         core_bytes=instance.core_bytes // 2,
         tp_degrees=(*instance.tp_degrees, 2 * instance.cores),
     )
+
+
+def _with_visible(instance: Instance, root: Path) -> Instance:
+    """The runtime's own variables, and the devices that a container was given, each limit the cores."""
+    limits = []
+    if devices := len(device_files(root)):
+        chips = _BY_NAME[instance.name].cores // _CORES_PER_DEVICE[instance.family]
+        limits.append(Visible(devices * instance.cores // chips, "the devices that it was given"))
+    listed, count = (os.environ.get(f"NEURON_RT_{name}_CORES", "") for name in ("VISIBLE", "NUM"))
+    if ranges := re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", listed):
+        cores = {core for first, last in ranges for core in range(int(first), int(last or first) + 1)}
+        limits.append(Visible(len(cores), f"NEURON_RT_VISIBLE_CORES={listed}"))
+    elif count.isdecimal() and int(count):
+        limits.append(Visible(int(count), f"NEURON_RT_NUM_CORES={count}"))
+    return replace(instance, visible=min((each for each in limits if each.cores < instance.cores), default=None))

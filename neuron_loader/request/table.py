@@ -152,7 +152,14 @@ class Options(TypedDict, total=False):
         Sequence[int] | str | None,
         Option("graphs", "Sequence lengths to compile a next-token graph for.", _BUCKETS, "N,N"),
     ]
-    target: Annotated[str | None, _choice("graphs", "Chip to compile for.", settings.TARGETS, default="trn1/inf2")]
+    unroll: Annotated[
+        int | None,
+        Option("graphs", "Layers in a token graph; fewer are lighter to compile. For tnx.", _LENGTH, "N", "all"),
+    ]
+    context_unroll: Annotated[int | None, Option("graphs", "The same for a prompt graph.", _LENGTH, "N")]
+    target: Annotated[
+        str | None, _choice("graphs", "Chip to compile for.", settings.TARGETS, default="the instance's, else trn1")
+    ]
     compiler_flags: Annotated[str | None, Option("graphs", "More flags for neuronx-cc.", parsing.text, "FLAGS")]
 
 
@@ -193,6 +200,10 @@ class Terms(TypedDict, total=False):
     ]
     cached_only: Annotated[
         bool, Option("compiler", "Fail rather than compile a graph that is not in the cache.", parsing.switch)
+    ]
+    no_fallback: Annotated[
+        bool,
+        Option("compiler", "Fail rather than make slower graphs when the compiler runs out of memory.", parsing.switch),
     ]
 
 

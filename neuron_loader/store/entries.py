@@ -18,7 +18,7 @@ from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.paths import key_of, mark_used
 from neuron_loader.store.disk import files_under, link_or_copy, remove, sync, write_synced
-from neuron_loader.store.locks import in_use
+from neuron_loader.store.locks import in_use, try_claim
 from neuron_loader.store.manifest import FileRecord, file_record, file_records, size_fault
 from neuron_loader.store.publish import NEW
 from neuron_loader.store.records import NewerFormatError, decoding, is_plain_name, read_record, typed
@@ -115,6 +115,15 @@ def check_entry(path: Path) -> Entry:
     return entry
 
 
+def remove_entry(path: Path) -> None:
+    """Remove an entry's own files, unless it is in use, gone or damaged."""
+    with suppress(OSError, NeuronLoaderError), try_claim(path) as claimed:
+        if claimed:
+            for name in (*read_entry(path).files, RECORD):
+                (path / name).unlink(missing_ok=True)
+            path.rmdir()
+
+
 @contextmanager
 def obtain(
     root: Path,
@@ -134,38 +143,6 @@ def obtain(
                 entry = entry or _build(Entry(path, name, facts, {}, 0, Usage(), made_for or {}), build, work, held)
         mark_used(path)
         yield entry
-
-
-def explain_miss(root: Path, name: str, facts: Mapping[str, Any], made_for: Mapping[str, Any] | None = None) -> str:
-    """What differs from the most similar entry under `root`."""
-
-    def differences(entry: Entry) -> list[str]:
-        found = _differences(facts, entry.facts)
-        # Two hashes of graphs tell a reader nothing, but the requests that they came from do.
-        if "graph" in found and made_for and entry.made_for and (causes := _differences(made_for, entry.made_for)):
-            del found["graph"]
-            found |= causes
-        return list(found.values())
-
-    entries = [entry for entry in list_entries(root) if entry.facts.keys() == facts.keys()]
-    nearest = min(reversed(entries), key=lambda entry: (len(differences(entry)), entry.name != name), default=None)
-    if nearest is None:
-        return "the cache has nothing like it"
-    return f"against {nearest.name}, {'; '.join(differences(nearest))}" if differences(nearest) else "it is damaged"
-
-
-def _differences(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, str]:
-    new, old = _flatten(json.loads(json.dumps(wanted))), _flatten(stored)
-    return {
-        key: f"{key} is {new.get(key)!r}, not {old.get(key)!r}" for key in new | old if new.get(key) != old.get(key)
-    }
-
-
-def _flatten(facts: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in facts.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _hold(path: Path, held: ExitStack, on_damage: Callable[[str], None]) -> Entry | None:

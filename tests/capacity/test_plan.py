@@ -1,13 +1,23 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
+import click
 import pytest
+from click.testing import CliRunner
 
 import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
-from neuron_loader import InputError, ResourceError
+from neuron_loader import InputError, MismatchError, ResourceError
+from neuron_loader.api.forecast import verdict
+from neuron_loader.capacity.subjects import Unprepared
+from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.cli.commands.plan import _lines
+from neuron_loader.cli.commands.prepare import command as prepare_command
 from neuron_loader.host.instances import find_instance
 from neuron_loader.units import GiB, KiB, MiB
 from tests.support.cases import keywords_of, load_case, source_of
@@ -149,3 +159,119 @@ def test_the_command(llama):
     refused = subprocess.run([*command, "--json", "--max-num-seqs", "100"], capture_output=True, text=True)
     answer = json.loads(refused.stdout)
     assert (refused.returncode, answer["fits"], answer["smallest"]["instance"]) == (3, False, "inf2.24xlarge")
+
+
+@pytest.fixture(scope="module")
+def llama_70b(tmp_path_factory):
+    shapes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80}
+    return make_checkpoint(tmp_path_factory.mktemp("70b"), SHAPES["llama-3-8b"] | shapes, sparse=True)
+
+
+def test_it_fits_is_never_said_beside_a_warning(llama, llama_70b):
+    """Both of these have failed in public."""
+    for forecast in (plan(llama, tp=1, instance="trn1.2xlarge"), plan(llama_70b, tp=12, instance="inf2.24xlarge")):
+        assert forecast.fits and verdict(forecast).startswith("It may not work on ") and "It fits" not in str(forecast)
+    assert "It fits" not in str(plan(llama, max_model_len=9000))
+
+
+@pytest.mark.parametrize("layout", ["tnx", "nxdi"])
+def test_scaling_two_layers_up_gives_the_whole_plans_sizes(llama, mixtral, layout):
+    for model, quantize in ((llama, "s8"), (mixtral, None)):
+        subject = Unprepared(open_checkpoint(model), {"layout": layout, "for_vllm": "none", "quantize": quantize})
+        assert subject.cut(8) == subject.whole(8)[0]
+
+
+def test_a_paged_cache_is_counted_by_its_blocks(llama):
+    def paged(blocks):
+        keywords = {"is_block_kv_layout": True, "is_prefix_caching": True, "pa_block_size": 32, "pa_num_blocks": blocks}
+        return plan(llama, layout="nxdi", instance="inf2.xlarge", tp=2, neuron_config=keywords)
+
+    refused = paged(8192)
+    assert not refused.fits and refused.kv_bytes == 64 * KiB * 32 * 8193
+    most = int(re.search(r"pa_num_blocks of (\d+)", refused.refusal)[1])
+    assert not paged(most).warnings and "tight" in paged(most + 1).warnings[0]
+
+
+def test_only_nxdi_sizes_its_cache_by_a_window(tmp_path):
+    config = {**SHAPES["llama-3-8b"], "model_type": "mistral", "sliding_window": 4096, "max_position_embeddings": 32768}
+    model = make_checkpoint(tmp_path, config, sparse=True)
+    cases = [("nxdi", 2048), ("nxdi", 16384), ("tnx", 16384)]
+    short, long, tnx = (plan(model, layout=layout, tp=2, max_model_len=length) for layout, length in cases)
+    assert [each.kv_bytes // (64 * KiB) for each in (short, long, tnx)] == [2048, 4096, 16384]
+    assert short.largest.max_model_len == 32768
+
+
+def test_tracing_for_nxdi_fits_the_smallest_host(llama):
+    forecast = plan(llama, layout="nxdi", instance="inf2.xlarge", max_num_seqs=32)
+    assert forecast.stages[1].host_bytes == 1.25 * GiB and verdict(forecast) == "It fits inf2.xlarge at --tp 2."
+
+
+def test_only_visible_cores_count(llama, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "0")
+    refused = plan(llama, instance="inf2.xlarge", tp=2)
+    assert not refused.fits and "NEURON_RT_VISIBLE_CORES=0" in refused.refusal
+    assert plan(llama, instance="inf2.xlarge", quantize="s8").settings.tp == 1
+
+
+def test_the_target_follows_the_instance(llama):
+    forecast = plan(llama, layout="nxdi", instance="trn2.3xlarge")
+    assert (forecast.settings.target, forecast.core_bytes, forecast.warnings) == ("trn2", 24 * GiB, ())
+    assert "do not run on" in plan(llama, layout="nxdi", instance="trn2.3xlarge", target="inf2").warnings[0]
+    assert "predates Trn2" in plan(llama, instance="trn2.3xlarge").warnings[0]
+
+
+def test_the_instances_that_fit_with_and_without_8_bits(llama_70b):
+    forecast = plan(llama_70b, instance="inf2.xlarge")
+    plain, small = ({it.instance: it.tp for it in each} for each in (forecast.instances, forecast.instances_in_8_bits))
+    assert "inf2.xlarge" not in small and (plain["inf2.48xlarge"], small["inf2.48xlarge"]) == (24, 8)
+    assert forecast.next_command.endswith("--tp 24 --instance inf2.48xlarge")
+
+
+def test_8_bits_are_offered_only_where_the_layout_takes_them(llama_70b, mixtral):
+    offered = verdict(plan(llama_70b, instance="inf2.24xlarge", tp=8))
+    assert offered.endswith("With --quantize s8, inf2.24xlarge holds it at --tp 8.")
+    assert "--quantize" not in verdict(plan(mixtral, instance="inf2.24xlarge", tp=4))
+
+
+def test_the_next_command_prepares_what_was_planned(tmp_path):
+    forecast = plan(source_of("tnx/mistral-tp2", tmp_path / "a model"), max_model_len=64, compiler_flags="-O1")
+    done = CliRunner().invoke(prepare_command, [*shlex.split(forecast.next_command)[1:], "--json"])
+    assert json.loads(done.stdout)["settings"] == forecast.settings.to_json()
+
+
+@pytest.mark.parametrize("layout", ["tnx", "nxdi"])
+def test_a_prepared_folder_is_planned_as_its_source_was(tmp_path, layout):
+    source, options = source_of("tnx/mistral-tp2", tmp_path / "source"), {"layout": layout, "max_model_len": 64}
+    folder = neuron_loader.prepare(source, for_vllm="none", compile="skip", **options)
+    before, after = plan(source, **options), neuron_loader.plan(folder)
+    same = "settings", "instance", "weight_bytes", "kv_bytes", "disk_bytes", "largest"
+    assert [getattr(after, name) for name in same] == [getattr(before, name) for name in same]
+    assert [it.host_bytes for it in after.stages] == [it.host_bytes for it in before.stages[1:]]
+    assert after.parameters == pytest.approx(before.parameters, rel=0.02)
+    assert (before.sets, after.sets) == (None, ()) and after.next_command.startswith("neuron-prep compile ")
+    with pytest.raises(MismatchError, match="tp = 2"):
+        neuron_loader.plan(folder, tp=4)
+
+
+def test_a_released_folders_sets_are_listed():
+    [folder] = (Path(__file__).parents[1] / "formats/version-1/weights").glob("*-tnx-*")
+    [graphs] = json.loads(json.dumps(neuron_loader.plan(folder).to_json()))["sets"]
+    [entry] = folder.glob("graphs/*/entry.json")
+    assert graphs["settings"] == json.loads(entry.read_text())["facts"]["settings"]
+    assert (graphs["path"], graphs["target"], graphs["fits"]) == (str(entry.parent), "trn1", True)
+
+
+def test_compile_checks_the_fit_before_it_looks_for_a_compiler(tmp_path):
+    folder = neuron_loader.prepare(source_of("tnx/mistral-tp2", tmp_path / "source"), layout="tnx", compile="skip")
+    with pytest.raises(ResourceError, match="does not fit the cores of inf2"):
+        neuron_loader.compile(folder, instance="inf2.xlarge", max_num_seqs=1 << 24, max_model_len=128)
+
+
+def test_a_terminal_of_80_columns_breaks_no_word(llama_70b, monkeypatch):
+    forecast = plan(llama_70b, tp=12, instance="inf2.24xlarge", for_vllm="0.6.2")
+    whole = click.unstyle("\n".join(_lines(forecast)))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    wrapped = click.unstyle("\n".join(_lines(forecast)))
+    assert wrapped != whole and wrapped.split() == whole.split()
+    assert [line for line in wrapped.splitlines() if len(line) > 80 and "/" not in line] == []

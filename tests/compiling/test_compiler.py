@@ -1,6 +1,5 @@
 """Graphs go through the cache to a real child process, the double of the compiler, and into a folder's sets."""
 
-import json
 import multiprocessing
 import shutil
 from dataclasses import replace
@@ -8,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from neuron_loader.backends.tnx.compile import compile_graphs, gathered, publish_set
-from neuron_loader.compiling.compiler import Graph, compiler_options
-from neuron_loader.compiling.sets import Request, newest_settings
+from neuron_loader.compiling.compiler import Graph
+from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.compiling.toolchain import Toolchain
-from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError
-from neuron_loader.paths import graphs_dir
+from neuron_loader.errors import NeuronLoaderError, ResourceError
+from neuron_loader.paths import graphs_dir, weights_dir
 from neuron_loader.settings import Settings
 from neuron_loader.store.entries import entry_paths
 from neuron_loader.store.manifest import Folder
@@ -20,26 +19,9 @@ from neuron_loader.units import MiB
 from tests.compiling.test_supervisor import wait_until
 from tests.doubles.tnx import BIN
 
-TOKEN = Graph("token-8", b"token graph", ("--execute-repetition=1",))
-PROMPT = Graph("prompt-8", b"prompt graph", ())
+TOKEN = Graph("token-seqlen8-batch1", b"token graph", ("--execute-repetition=1",))
+PROMPT = Graph("context-seqlen8-batch1", b"prompt graph", ())
 SETTINGS = Settings("tnx", 2, "bf16")
-
-
-@pytest.fixture
-def calls(tmp_path, monkeypatch):
-    """Lists the arguments of every run of the compiler so far."""
-    log = tmp_path / "calls"
-    log.touch()
-    monkeypatch.setenv("NEURON_DOUBLE_CALLS", str(log))
-    return lambda: [json.loads(line) for line in log.read_text().splitlines()]
-
-
-@pytest.fixture
-def ask(tmp_path, monkeypatch):
-    monkeypatch.delenv("NEURON_CC_FLAGS", raising=False)
-    return Request(
-        Folder(tmp_path / "model", None, {}), SETTINGS, Toolchain({"neuronx-cc": "2.14"}, BIN / "neuronx-cc")
-    )
 
 
 def for_folder(ask, name):
@@ -73,27 +55,39 @@ def test_a_warm_compile_neither_traces_nor_compiles(ask, calls):
 @pytest.mark.parametrize(
     ("change", "difference"),
     [
-        ({"settings": replace(SETTINGS, target="trn2")}, "target is 'trn2', not 'trn1'."),
-        ({"settings": replace(SETTINGS, compiler_flags="-O1")}, "flags is '-O1 --model-type"),
-        ({"toolchain": Toolchain({"neuronx-cc": "2.15"}, BIN / "neuronx-cc")}, "compiler is '2.15', not '2.14'."),
+        ({"settings": replace(SETTINGS, target="trn2")}, "--target is trn2, not trn1."),
+        ({"settings": replace(SETTINGS, compiler_flags="-O1")}, "the compiler's flags add -O1."),
+        ({"toolchain": Toolchain({"neuronx-cc": "2.15"}, BIN / "neuronx-cc")}, "neuronx-cc is 2.15, not 2.14."),
     ],
 )
 def test_the_key_covers_more_than_the_graph_and_a_miss_says_what_differs(ask, calls, change, difference):
     events = []
     make_set(ask, TOKEN, PROMPT)
     make_set(replace(ask, progress=events.append, **change))
-    assert len(calls()) == 3 and f"against token-8, {difference}" in events[0].message
+    assert len(calls()) == 3 and f"against {TOKEN.name}, {difference}" in events[0].message
 
 
 def test_a_changed_graph_is_explained_by_what_was_asked_for(ask):
     events = []
     make_set(ask, TOKEN, PROMPT)
     make_set(replace(ask, settings=replace(SETTINGS, tp=8), progress=events.append), replace(TOKEN, hlo=b"at tp 8"))
-    assert events[0].message == "token-8 is not in the cache: against token-8, tp is 8, not 2."
+    assert events[0].message == f"{TOKEN.name} is not in the cache: against {TOKEN.name}, --tp is 8, not 2."
+    make_set(replace(ask, progress=events.append), Graph("token-seqlen8-batch4", b"four at once", TOKEN.flags))
+    assert events[-2].message.endswith(f"against {TOKEN.name}, --max-num-seqs is 4, not 1.")
+
+
+def test_a_miss_is_not_set_against_another_kind_of_graph_or_another_model(ask):
+    events = []
+    make_set(ask, TOKEN)
+    make_set(replace(ask, progress=events.append), PROMPT)
+    other = Folder(ask.folder.path, None, {"model_type": "opt"})
+    make_set(replace(ask, folder=other, progress=events.append), replace(TOKEN, hlo=b"of another model"))
+    misses = [event.message for event in events if "not in the cache" in event.message]
+    assert [miss.endswith("the first of its kind for this model.") for miss in misses] == [True, True]
 
 
 def test_cached_only_fails_rather_than_compiles(ask, calls):
-    with pytest.raises(NeuronLoaderError, match=r"token-8 is not in the cache.*Compiling was turned off"):
+    with pytest.raises(NeuronLoaderError, match=r"batch1 is not in the cache.*Compiling was turned off"):
         make_set(replace(ask, cached_only=True))
     assert calls() == []
 
@@ -104,6 +98,21 @@ def test_a_folder_compiled_elsewhere_needs_no_cache(ask):
     shutil.copytree(ask.folder.path, moved.folder.path)
     shutil.rmtree(graphs_dir())
     assert make_set(moved).graphs[0].cached
+
+
+def test_a_copied_folders_graphs_serve_a_fine_tune(ask):
+    make_set(ask)
+    fine_tune, another = (replace(for_folder(ask, name), cached_only=True) for name in ("fine-tune", "another"))
+    shutil.rmtree(graphs_dir())
+    shutil.copytree(ask.folder.path, weights_dir() / "copied in")
+    assert make_set(fine_tune).graphs[0].cached
+    shutil.rmtree(weights_dir())
+    assert make_set(another).graphs[0].cached, "a graph that was used is then in the cache"
+
+
+def test_tcmalloc_is_kept_from_the_compiler(ask, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", "/opt/lib/libtcmalloc.so")
+    assert not make_set(ask).graphs[0].cached
 
 
 def test_a_damaged_neff_in_a_set_is_replaced(ask):
@@ -125,8 +134,8 @@ def test_the_newest_set_gives_the_default_settings(ask):
     [
         ("fail", NeuronLoaderError, r"\[XCG815\] Estimated peak HBM"),
         ("silent", NeuronLoaderError, "wrote no NEFF"),
-        ("killed", ResourceError, "token-8 was killed"),
-        ("greedy", ResourceError, "token-8 was stopped at"),
+        ("killed", ResourceError, "batch1 was killed"),
+        ("greedy", ResourceError, "batch1 was stopped at"),
     ],
 )
 def test_a_failure_is_never_remembered(ask, monkeypatch, behaviour, kind, text):
@@ -158,16 +167,3 @@ def test_a_lock_dies_with_its_owner(ask, calls, monkeypatch):
     monkeypatch.delenv("NEURON_DOUBLE_COMPILER")
     assert not make_set(ask).graphs[0].cached
     assert list(graphs_dir().iterdir()) == entry_paths(graphs_dir())
-
-
-def test_flags_for_the_sdks_wrapper_never_reach_the_compiler(monkeypatch):
-    monkeypatch.setenv("NEURON_CC_FLAGS", "--cache_dir /x --no_cache --log_level=INFO --target inf2 --auto-cast all")
-    assert compiler_options(replace(SETTINGS, compiler_flags="-O1")) == {
-        "target": "inf2",
-        "flags": ["--auto-cast", "all", "-O1", "--model-type=transformer"],
-    }
-
-
-def test_flags_that_cannot_be_split_are_an_input_error():
-    with pytest.raises(InputError, match="--compiler-flags"):
-        compiler_options(replace(SETTINGS, compiler_flags="--x='open"))

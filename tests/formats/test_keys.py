@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import neuron_loader
+from neuron_loader.backends import BACKENDS
 from neuron_loader.compiling.compiler import Graph, cached_neff
 from neuron_loader.compiling.sets import Request
 from neuron_loader.compiling.toolchain import find_toolchain
@@ -69,6 +70,7 @@ def test_a_released_request_finds_its_weights_and_graphs(row, toolchain, tmp_pat
 
     if "neff_facts" in row:
         released = plant(graphs_dir(), row["neff_facts"], "graph.neff")
-        request = Request(open_folder(prepared.path), prepared.settings, find_toolchain("tnx"), cached_only=True)
+        found = find_toolchain(BACKENDS["tnx"].requirements)
+        request = Request(open_folder(prepared.path), prepared.settings, found, cached_only=True)
         with cached_neff(Graph("token", b"hlo", ("--execute-repetition=1",)), request) as entry:
             assert entry.path == released

@@ -38,5 +38,27 @@ def test_detection(tmp_path, host, expected):
 def test_trn2_with_physical_cores_exposed(monkeypatch):
     monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", "1")
     instance = find_instance("trn2.3xlarge")
-    assert (instance.cores, instance.core_bytes) == (8, 12 * 10**9)
+    assert (instance.cores, instance.core_bytes) == (8, 12 << 30)
     assert find_instance("inf2.xlarge").cores == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "chips", "cores"),
+    [
+        ({}, 6, None),
+        ({}, 2, 4),
+        ({"NEURON_RT_VISIBLE_CORES": "4-7"}, 6, 4),
+        ({"NEURON_RT_VISIBLE_CORES": "0,2-3", "NEURON_RT_NUM_CORES": "1"}, 6, 3),
+        ({"NEURON_RT_VISIBLE_CORES": "0-7"}, 1, 2),
+        ({"NEURON_RT_NUM_CORES": "8"}, 6, 8),
+        ({"NEURON_RT_NUM_CORES": "0"}, 6, None),
+    ],
+)
+def test_visible_cores(tmp_path, monkeypatch, variables, chips, cores):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    root = make_host(tmp_path, product="inf2.24xlarge", chips=chips)
+    for name in (None, "inf2.24xlarge"):
+        visible = find_instance(name, root=root).visible
+        assert (visible and visible.cores) == cores
+    assert find_instance("inf2.48xlarge", root=root).visible is None

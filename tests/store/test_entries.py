@@ -5,7 +5,7 @@ import json
 import pytest
 
 from neuron_loader.errors import InputError, NeuronLoaderError
-from neuron_loader.store.entries import RECORD, check_entry, explain_miss, list_entries, obtain
+from neuron_loader.store.entries import RECORD, check_entry, list_entries, obtain
 from neuron_loader.store.locks import try_claim
 
 FACTS = {"graph": "ab", "versions": {"compiler": "2.14"}}
@@ -77,11 +77,3 @@ def test_rebuilding_an_entry_keeps_a_stranger_s_file(tmp_path):
     path = make(tmp_path).path
     (path / "notes").write_text("mine"), (path / RECORD).write_text("")
     assert make(tmp_path).built_now and (path / "notes").read_text() == "mine"
-
-
-def test_a_miss_is_set_against_the_nearest_entry(tmp_path):
-    assert explain_miss(tmp_path, "token-8", FACTS) == "the cache has nothing like it"
-    make(tmp_path)
-    make(tmp_path, {"graph": "cd", "versions": {"compiler": "2.13"}}, "prompt-8")
-    upgraded = {"graph": "ab", "versions": {"compiler": "2.15"}}
-    assert explain_miss(tmp_path, "token-8", upgraded) == "against token-8, versions.compiler is '2.15', not '2.14'"

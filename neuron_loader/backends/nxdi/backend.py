@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
-from neuron_loader.backends.nxdi import options, weights
+from neuron_loader.backends.nxdi import estimates, options, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
 from neuron_loader.errors import InputError
+from neuron_loader.families.config import Architecture
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
 
 if TYPE_CHECKING:
+    from neuron_loader.compiling.fallbacks import Fallback
     from neuron_loader.compiling.sets import Compiled, Request
     from neuron_loader.reference.model import Model
     from neuron_loader.reference.recipe import Recipe
@@ -33,9 +36,15 @@ class Nxdi(Backend):
     distribution = "neuronx-distributed-inference"
     loaded_by = "NxD Inference, which newer SDKs and vllm-neuron use"
     families = SUPPORTED
+    requirements = Requirements(
+        (distribution, "neuronx-distributed", "torch-neuronx", COMPILER),
+        oldest=(Oldest(distribution, "0.5", "releases before 0.5 take other tensors than we write"),),
+    )
 
     stored_keywords = staticmethod(options.storage)
     heads = staticmethod(options.heads)
+    kv_cache = staticmethod(estimates.kv_cache)
+    host_memory = staticmethod(estimates.host_memory)
 
     def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Prompts are padded with pad_token_id, so one that is no token, such as -1, is left out."""
@@ -69,6 +78,8 @@ class Nxdi(Backend):
 
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """Nothing is added, but bucket keywords must agree with the flags and reach the whole length."""
+        if settings.unroll or settings.context_unroll:
+            raise InputError(f"{self.library} takes no --unroll or --context-unroll.", "They are for --layout tnx.")
         given = settings.neuron_config
         for keyword, field in _BUCKETS.items():
             if buckets := getattr(settings, field):
@@ -87,6 +98,11 @@ class Nxdi(Backend):
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         config = self.library_config(checkpoint.config)
         return weights.plan(checkpoint, config, settings, self.storage(config, settings))
+
+    def fallbacks(self, model: Architecture) -> tuple[Fallback, ...]:
+        from neuron_loader.backends.nxdi.fallbacks import fallbacks
+
+        return fallbacks(model)
 
     def compile(self, request: Request) -> Compiled:
         from neuron_loader.backends.nxdi.compile import compile_graphs

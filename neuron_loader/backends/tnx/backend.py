@@ -8,14 +8,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
-from neuron_loader.backends.tnx import heads, options, weights
+from neuron_loader.backends.tnx import estimates, heads, options, weights
 from neuron_loader.backends.tnx.families import SUPPORTED
 from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
 from neuron_loader.errors import InputError
+from neuron_loader.families.config import Architecture
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
 
 if TYPE_CHECKING:
+    from neuron_loader.compiling.fallbacks import Fallback
     from neuron_loader.compiling.sets import Compiled, Request
     from neuron_loader.reference.model import Model
     from neuron_loader.reference.recipe import Recipe
@@ -27,11 +30,29 @@ class Tnx(Backend):
     library = distribution = options.LIBRARY
     loaded_by = "transformers-neuronx 0.10 to 0.13 (Neuron SDK 2.26 and earlier)"
     families = SUPPORTED
+    chips = ("trn1",)
+    requirements = Requirements(
+        (options.LIBRARY, "torch-neuronx", "libneuronxla", COMPILER),
+        oldest=(
+            Oldest(options.LIBRARY, "0.10", "neuron-loader works with 0.10 to 0.13"),
+            *(Oldest(name, "2.1", "loading in little memory takes torch 2.1") for name in ("torch-neuronx", "torch")),
+        ),
+        too_new="0.14",
+    )
     prefers_stored_head = True
     made_when_loading = ("on_device_generation",)
 
     stored_keywords = staticmethod(options.storage)
     heads = staticmethod(heads.heads)
+    host_memory = staticmethod(estimates.host_memory)
+
+    def storage(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+        layers = Architecture.of(config).layers
+        for flag, count in (("--unroll", settings.unroll), ("--context-unroll", settings.context_unroll)):
+            if count and layers % count:
+                divisors = ", ".join(str(each) for each in range(1, layers + 1) if layers % each == 0)
+                raise InputError(f"{flag} {count} does not divide the {layers} layers.", f"Give one of {divisors}.")
+        return super().storage(config, settings)
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         nested = (keywords.get(name) for name in ("continuous_batching", "quant"))
@@ -59,6 +80,11 @@ class Tnx(Backend):
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         config = self.library_config(checkpoint.config)
         return weights.plan(checkpoint, config, settings, self.storage(config, settings))
+
+    def fallbacks(self, model: Architecture) -> tuple[Fallback, ...]:
+        from neuron_loader.backends.tnx.fallbacks import FALLBACKS
+
+        return FALLBACKS
 
     def compile(self, request: Request) -> Compiled:
         from neuron_loader.backends.tnx.compile import compile_graphs

@@ -9,13 +9,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_loader.backends.tnx.trace import trace
-from neuron_loader.compiling.compiler import NEFF, Graph, cached_neff, compiler_options, graph_facts
-from neuron_loader.compiling.sets import Compiled, CompiledGraph, Request, set_name, sets_dir
+from neuron_loader.compiling.compiler import NEFF, Graph, cached_neff, compile_missing, graph_context, graph_facts
+from neuron_loader.compiling.flags import compiler_options
+from neuron_loader.compiling.sets import (
+    Compiled,
+    CompiledGraph,
+    Request,
+    adopt,
+    list_sets,
+    set_name,
+    sets_dir,
+    sets_nearby,
+)
 from neuron_loader.compiling.supervisor import Job, call_watched
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import note
 from neuron_loader.paths import key_of
-from neuron_loader.store.entries import check_entry, file_record, link_or_copy, list_entries, obtain
+from neuron_loader.store.entries import Entry, check_entry, file_record, link_or_copy, obtain
 
 _VARIABLES_IN_GRAPHS = ("NEURON_INTERNAL_", "NEURON_VOCAB_PAD_DIVISOR", "NEURON_LOCAL_TP", "NEURON_PP_STAGES")
 
@@ -29,7 +39,7 @@ class Neff(NamedTuple):
 
 def compile_graphs(request: Request) -> Compiled:
     """The set for this request. If the folder already has it, nothing is even traced."""
-    for entry in list_entries(sets_dir(request.folder)):
+    for entry in list_sets(request.folder):
         if entry.facts == _set_facts(request, entry.facts.get("graphs")):
             with suppress(NeuronLoaderError):  # damaged, so it is made again below
                 graphs = check_entry(entry.path).facts["graphs"].values()
@@ -44,16 +54,22 @@ def compile_graphs(request: Request) -> Compiled:
 
 @contextmanager
 def gathered(graphs: Sequence[Graph], request: Request) -> Iterator[dict[str, Neff]]:
-    """A checked NEFF for each graph, by file name: from the folder's own sets, else the cache, else the compiler."""
+    """A checked NEFF for each graph, by file name: from a prepared folder's sets, else the cache, else the compiler."""
+    distinct = {graph.file_name: graph for graph in graphs}
+    keys = {name: key_of(graph_facts(graph, request)) for name, graph in distinct.items()}
+    sets = list(sets_nearby(request.folder))
+    paths = {name: _in_sets(sets, name, key) for name, key in keys.items()}
+    usages = compile_missing([graph for name, graph in distinct.items() if not paths[name]], request)
     neffs = {}
     with ExitStack() as held:
-        for graph in {graph.file_name: graph for graph in graphs}.values():
-            key = key_of(graph_facts(graph, request))
-            if path := _in_folder(graph, key, request):
-                neffs[graph.file_name] = Neff(path, key, CompiledGraph(graph.name, cached=True))
+        for name, graph in distinct.items():
+            if path := paths[name]:
+                adopt(path, NEFF, graph.name, graph_facts(graph, request), graph_context(graph, request))
+                neffs[name] = Neff(path, keys[name], CompiledGraph(graph.name, cached=True))
             else:
                 entry = held.enter_context(cached_neff(graph, request))
-                neffs[graph.file_name] = Neff(entry.path / NEFF, key, CompiledGraph.of(entry))
+                origin = CompiledGraph.taking(graph.name, entry.usage if entry.built_now else usages.get(name))
+                neffs[name] = Neff(entry.path / NEFF, keys[name], origin)
         yield neffs
 
 
@@ -78,12 +94,12 @@ def _set_facts(request: Request, graphs: object) -> Any:
     return json.loads(json.dumps(facts))  # as they will be when read back
 
 
-def _in_folder(graph: Graph, key: str, request: Request) -> Path | None:
+def _in_sets(sets: Sequence[Entry], file_name: str, key: str) -> Path | None:
     """A folder that was compiled elsewhere needs no cache here."""
-    for entry in list_entries(sets_dir(request.folder)):
-        path = entry.path / graph.file_name
-        if entry.facts["graphs"].get(graph.file_name, {}).get("key") == key:
+    for entry in sets:
+        graphs = entry.facts["graphs"]  # a plain key in another library's set
+        if isinstance(graphs, dict) and graphs.get(file_name, {}).get("key") == key:
             with suppress(FileNotFoundError):
-                if file_record(path) == entry.files.get(graph.file_name):
-                    return path
+                if file_record(entry.path / file_name) == entry.files.get(file_name):
+                    return entry.path / file_name
     return None

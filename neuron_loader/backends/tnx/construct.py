@@ -10,20 +10,13 @@ import torch
 import transformers
 import transformers_neuronx as tnx
 
+from neuron_loader.backends.tnx.families import SUPPORTED
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families import FAMILIES
 from neuron_loader.families.config import Architecture
 from neuron_loader.host.packages import release
 from neuron_loader.settings import Settings
 
-_CLASSES = {
-    "llama": "LlamaForSampling",
-    "mistral": "MistralForSampling",
-    "mixtral": "MixtralForSampling",
-    "gpt2": "GPT2ForSamplingWithContextBroadcasting",
-    "opt": "OPTForSampling",
-    "bloom": "BloomForSampling",
-}
 _NESTED_OPTIONS = {
     "quant": "QuantizationConfig",
     "kv_cache_quant": "KVCacheQuantizationConfig",
@@ -40,7 +33,7 @@ def make_model(config: Mapping[str, Any], settings: Settings) -> Any:
         arguments["prompt_batch_size"] = settings.max_num_seqs  # or it continues one prompt that many times
     if config["model_type"] == "opt" and release(tnx.__version__)[:2] == (0, 10) and not settings.token_buckets:
         arguments["n_positions"] = settings.max_model_len  # it takes no list, and doubles from 128 up to this
-    model = getattr(tnx, _CLASSES[config["model_type"]])(model_config, **arguments)
+    model = getattr(tnx, str(SUPPORTED[config["model_type"]].library_class))(model_config, **arguments)
     scaling = config.get("rope_scaling") or {}
     if scaling.get("rope_type", scaling.get("type", "default")) != "default" and not hasattr(
         model.config, "rope_scaling"
@@ -54,7 +47,8 @@ def make_model(config: Mapping[str, Any], settings: Settings) -> Any:
 
 def _model_arguments(settings: Settings) -> dict[str, Any]:
     """Our settings as keywords of `from_pretrained`. By default there is one graph for prompts and one for tokens."""
-    return {
+    unrolls = {"unroll": settings.unroll, "context_unroll": settings.context_unroll}
+    return {name: layers for name, layers in unrolls.items() if layers} | {
         "tp_degree": settings.tp,
         "amp": settings.dtype,
         "batch_size": settings.max_num_seqs,

@@ -13,7 +13,7 @@ _AS_PREPARED = {name: "as DIR was prepared" for name, row in TABLE.items() if ro
 
 @click.command("compile", short_help="Compile a prepared folder's graphs, with no device.")
 @click.argument("path", metavar="DIR")
-@flags("graphs", "compiler", defaults=_AS_PREPARED)
+@flags("graphs", "instance", "compiler", defaults=_AS_PREPARED)
 @reporting
 def command(output: Output, path: str, **options: Any) -> None:
     """Compile the graphs of the prepared folder DIR, and print where they are.

@@ -75,7 +75,7 @@ def test_a_fine_tune_reuses_the_graphs_and_new_shapes_do_not(tmp_path, compiler_
     tuned = prepared(tmp_path / "tuned", {"eos_token_id": 7})
     compiled = neuron_loader.compile(tuned, cached_only=True)
     assert json.loads((compiled.path / "neuron_config.json").read_text())["eos_token_id"] == 7
-    with pytest.raises(NeuronLoaderError, match=r"neuron_config\.batch_size is 3, not 1"):
+    with pytest.raises(NeuronLoaderError, match="is 3, not 1"):
         neuron_loader.compile(tuned, max_num_seqs=3, cached_only=True)
     assert len(compiler_calls()) == 2
 

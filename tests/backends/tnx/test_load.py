@@ -11,12 +11,13 @@ import pytest
 
 import neuron_loader
 from neuron_loader.api.load import load_folder
-from neuron_loader.errors import MismatchError, NeuronLoaderError, UnsupportedError
+from neuron_loader.errors import MismatchError, NeuronLoaderError, ResourceError, UnsupportedError
 from neuron_loader.paths import graphs_dir
+from neuron_loader.store.entries import list_entries
 from neuron_loader.store.manifest import open_folder
 from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
-from tests.backends.tnx.test_same_as_stock import BSH, NINE_HEADS, ON_DEVICE, TILEABLE
+from tests.backends.tnx.test_same_as_stock import BATCHING, BSH, NINE_HEADS, ON_DEVICE, TILEABLE
 from tests.support.cases import NAMES, keywords_of, load_case, source_of
 
 
@@ -71,6 +72,77 @@ def test_the_graphs_compute_transformers_logits(on_double, tmp_path, tnx_release
     if tnx_release < (0, 12) and (config is TILEABLE or options.get("quantize") == "f8e4m3fn"):
         pytest.skip("this option came later")
     assert on_double(logit_error, tmp_path, config, options, device="run") < tolerance
+
+
+UNROLLS = [{"unroll": 1, "context_unroll": 1}, {"unroll": 2}, {"context_unroll": 2}]
+
+
+@pytest.mark.parametrize(
+    ("family", "unrolls", "keywords"),
+    [
+        *[(family, UNROLLS[0], {}) for family in CONFIGS],
+        *[("llama", unrolls, {}) for unrolls in UNROLLS[1:]],
+        *[("llama", UNROLLS[0], keywords) for keywords in (ON_DEVICE, BSH)],
+    ],
+    ids=str,
+)
+def test_graphs_of_fewer_layers_compute_the_same_logits(on_double, tmp_path, family, unrolls, keywords):
+    config = {"family": family, "n_layer" if "n_layer" in CONFIGS[family] else "num_hidden_layers": 4}
+    assert on_double(logit_error, tmp_path, config, {**unrolls, "neuron_config": keywords}, device="run") < 1e-3
+    flags = {entry.facts["flags"].split()[-1] for entry in list_entries(graphs_dir())}
+    assert {f"--execute-repetition={4 // layers}" for layers in unrolls.values()} <= flags
+
+
+def tokens_as_vllm_asks(tmp_path, keywords):
+    """The next tokens of two sequences, each prompted alone and then stepped together, ours and transformers'."""
+    import torch
+    import transformers
+
+    source = write_source(tmp_path / "source")
+    options = {"dtype": "f32", "max_num_seqs": 2, "neuron_config": keywords, **UNROLLS[0]}
+    model = neuron_loader.load(prepare(source, tmp_path / "prepared", **options))
+    tokens = torch.tensor([[3, 50, 7, 60, 9, 31], [8, 1, 99, 4, 17, 5]])
+    found = [[model(tokens[slot : slot + 1, :4], torch.arange(4)[None], torch.tensor([slot])) for slot in (0, 1)]]
+    found += [[model(tokens[:, at : at + 1], torch.full((2, 1), at), torch.arange(2))] for at in (4, 5)]
+    steps = [torch.cat(step) for step in found]
+    ours = torch.stack([step.argmax(-1) if step.is_floating_point() else step.flatten() for step in steps], 1)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(source).float()(tokens).logits[:, 3:].argmax(-1)
+    return ours.tolist(), expected.tolist()
+
+
+@pytest.mark.parametrize("keywords", [BATCHING, BATCHING | BSH, BATCHING | BSH | {"on_device_generation": {}}], ids=str)
+def test_graphs_of_one_layer_serve_as_vllm_asks(on_double, tmp_path, keywords):
+    ours, expected = on_double(tokens_as_vllm_asks, tmp_path, keywords, device="run")
+    assert ours == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantize": "f8e4m3fn"}, {"neuron_config": {"kv_cache_quant": {"quant_dtype": "f8e4m3fn"}}}, {"quantize": "s8"}],
+    ids=str,
+)
+def test_only_fp8_graphs_get_the_compilers_flag_for_it(on_double, tmp_path, tnx_release, options):
+    if tnx_release < (0, 12):
+        pytest.skip("fp8 came later")
+    on_double(batch_size_after_load, prepare(on_double(write_source, tmp_path / "source"), tmp_path / "out", **options))
+    flagged = ["unsafe-fp8e4m3fn-as-fp8e4m3" in entry.facts["flags"] for entry in list_entries(graphs_dir())]
+    assert flagged == ["f8" in str(options)] * 2
+
+
+@on_both
+def test_load_finds_the_graphs_that_a_fallback_made(on_double, folder, monkeypatch):
+    monkeypatch.setenv("NEURON_DOUBLE_COMPILER", "killed")
+    monkeypatch.setenv("NEURON_DOUBLE_CURE", "-O1")
+    error, calls = on_double(failure_and_device_calls, folder, {"no_fallback": True})
+    assert type(error) is ResourceError and "--compile require" in error.remedy and calls == []
+    on_double(batch_size_after_load, folder)
+    shutil.rmtree(graphs_dir())
+    assert on_double(batch_size_after_load, folder, {"max_num_seqs": 1, "cached_only": True}) == 1
+    assert on_double(compile_json, folder)["fallbacks"] == ["--compiler-flags=-O1"]
+
+
+def compile_json(folder):
+    return neuron_loader.compile(folder, cached_only=True).to_json()
 
 
 def greedy_tokens(name):
@@ -148,7 +220,7 @@ def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeyp
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     error, calls = on_double(failure_and_device_calls, folder, options)
-    assert type(error) is kind and text in error.message and calls == []
+    assert error.status == kind.status and isinstance(error, kind) and text in error.message and calls == []
 
 
 def test_the_librarys_own_refusal_is_explained(on_double, folder, tnx_release):

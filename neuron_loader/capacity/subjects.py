@@ -1,0 +1,149 @@
+"""What can be sized up: a checkpoint, which may be cut at any degree, or a prepared folder, which has been."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from neuron_loader.backends import make_plan
+from neuron_loader.backends.needs import Weights
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.errors import InputError, MismatchError
+from neuron_loader.events import Event
+from neuron_loader.families import FAMILIES
+from neuron_loader.families.config import Architecture
+from neuron_loader.plans.outputs import HOST_EMBEDDING, Plan
+from neuron_loader.request.resolve import resolve_for
+from neuron_loader.request.surroundings import Surroundings
+from neuron_loader.settings import Settings
+from neuron_loader.store.manifest import Folder
+
+_MANY_TENSORS = 256
+"""Past this, a search plans two layers and scales up, since a whole plan for each degree would take seconds."""
+
+
+class Cut(NamedTuple):
+    weights: Weights
+    settings: Settings
+
+
+class Subject(Protocol):
+    name: str
+    architecture: Architecture
+    parameters: int
+    source_bytes: int
+    """0 once there is nothing left to convert."""
+    download_bytes: int
+
+    def cut(self, tp: int, eight_bits: bool | None = None) -> Cut:
+        """At this degree, quantised or not or else as asked. An InputError says why it cannot be."""
+
+    def whole(self, tp: int) -> tuple[Cut, Sequence[Event], list[str]]:
+        """The cut as asked, with every tensor checked and counted, the choices that were made, and any warnings."""
+
+
+class Unprepared:
+    """A checkpoint, and what is asked of it. Each cut is planned once, and only when it is needed."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
+        self.name, self.architecture = checkpoint.name, checkpoint.architecture
+        self.parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+        self.source_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        self.download_bytes = checkpoint.download_bytes
+        self._checkpoint, self._options, self._host = checkpoint, options, Surroundings.here()
+        self._cuts: dict[tuple[int, str | None], Cut | InputError] = {}
+        # The library's own keywords may treat some layers apart, and then the first two say nothing of the rest.
+        scales = len(checkpoint.tensors) > _MANY_TENSORS and not options.get("neuron_config")
+        self._samples = [_first_layers(checkpoint, count) for count in (1, 2)] if scales else []
+
+    def cut(self, tp: int, eight_bits: bool | None = None) -> Cut:
+        asked = self._options.get("quantize")
+        quantize = asked if eight_bits is None else (asked or "s8") if eight_bits else None
+        if (tp, quantize) not in self._cuts:
+            try:
+                self._cuts[tp, quantize] = self._cut({**self._options, "tp": tp, "quantize": quantize})
+            except InputError as error:
+                self._cuts[tp, quantize] = error
+        if isinstance(cut := self._cuts[tp, quantize], InputError):
+            raise cut
+        return _as_asked(cut, eight_bits)
+
+    def whole(self, tp: int) -> tuple[Cut, Sequence[Event], list[str]]:
+        settings, remarks = resolve_for(self._host, self._checkpoint, {**self._options, "tp": tp})
+        plan = make_plan(self._checkpoint, settings)
+        cut = self._cuts[tp, self._options.get("quantize")] = Cut(_weights(plan), settings)
+        notes = [remark for remark in remarks if remark.kind == "note"]
+        return cut, notes, [*(remark.message for remark in remarks if remark.kind == "warning"), *plan.warnings]
+
+    def _cut(self, options: Mapping[str, Any]) -> Cut:
+        if not self._samples:
+            settings = resolve_for(self._host, self._checkpoint, options).settings
+            return Cut(_weights(make_plan(self._checkpoint, settings)), settings)
+        settings = resolve_for(self._host, self._samples[1], options).settings
+        one, two = (_weights(make_plan(sample, settings)) for sample in self._samples)
+        more = self.architecture.layers - 1
+        return Cut(Weights(*(first + more * (both - first) for first, both in zip(one, two, strict=True))), settings)
+
+
+class AlreadyPrepared:
+    """A prepared folder, at the settings that it would be compiled and loaded with."""
+
+    source_bytes = download_bytes = 0
+
+    def __init__(self, folder: Folder, settings: Settings) -> None:
+        self.name, self.architecture = str(folder.path), Architecture.of(folder.config)
+        self.parameters = _count_parameters(self.architecture)
+        self._cut = Cut(stored_weights(folder), settings)
+
+    def cut(self, tp: int, eight_bits: bool | None = None) -> Cut:
+        if tp != self._cut.settings.tp:
+            raise MismatchError(f"The folder is cut for --tp {self._cut.settings.tp}.")
+        return _as_asked(self._cut, eight_bits)
+
+    def whole(self, tp: int) -> tuple[Cut, Sequence[Event], list[str]]:
+        return self.cut(tp), [], []
+
+
+def stored_weights(folder: Folder) -> Weights:
+    """From the headers of a prepared folder's files."""
+    settings, on_host, on_device = folder.manifest.settings, 0, list[int]()
+    for file, record in folder.manifest.files.items():
+        if record.tensors:
+            sizes = [tensor.nbytes for tensor in read_safetensors(LocalFile(folder.path / file)).values()]
+            if file == HOST_EMBEDDING:
+                on_host = sum(sizes)
+            else:
+                on_device += sizes
+    ranks = len(settings.ranks or range(settings.tp))
+    return Weights(sum(on_device) // ranks, sum(on_device) + on_host, max(on_device) * ranks)
+
+
+def _weights(plan: Plan) -> Weights:
+    return Weights(plan.device_bytes_per_rank, plan.nbytes, plan.largest_upload)
+
+
+def _as_asked(cut: Cut, eight_bits: bool | None) -> Cut:
+    if eight_bits not in (None, bool(cut.settings.quantize)):
+        raise MismatchError("Its weights are of another type.")
+    return cut
+
+
+def _first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
+    before, after = map(re.escape, FAMILIES[checkpoint.architecture.family].layer.split("{}"))
+    number = re.compile(rf"(?:^|\.){before}(\d+){after}")
+    tensors = {
+        name: tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not (found := number.search(name)) or int(found[1]) < count
+    }
+    return replace(checkpoint, config={**checkpoint.config, "num_hidden_layers": count}, tensors=tensors)
+
+
+def _count_parameters(model: Architecture) -> int:
+    """Those of the matrices, which is all that shows in three digits."""
+    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    mlp = (len(FAMILIES[model.family].mlp_in) + 1) * model.mlp * max(1, model.experts) + model.experts
+    return model.hidden * (model.layers * (attention + mlp) + model.vocab * (1 if model.tied else 2))

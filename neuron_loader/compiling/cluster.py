@@ -1,0 +1,175 @@
+"""Runs a watched job as a Ray task.
+
+Ray places it by the memory that it asks for, and runs it again if its worker is lost. The job's arguments travel one
+way and one file the other, so never a weight.
+"""
+
+import logging
+import os
+import pickle
+import socket
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from neuron_loader.compiling.supervisor import CompilerMemoryError, Job, Stopped
+from neuron_loader.compiling.toolchain import Toolchain, find_compiler
+from neuron_loader.errors import InputError, NeuronLoaderError, ToolchainError
+from neuron_loader.events import note
+from neuron_loader.host.packages import installed_version
+from neuron_loader.paths import logs_dir
+from neuron_loader.store.entries import Usage
+from neuron_loader.store.logs import new_log
+from neuron_loader.units import format_size
+
+Portable = Callable[..., Usage]
+"""A module-level function of a Job, a Toolchain and plain data, that leaves its result in the job's scratch folder."""
+
+_CONNECT_SECONDS = 5
+_POLL_SECONDS = 0.2
+_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class _Answer:
+    outcome: Usage | NeuronLoaderError
+    output: bytes
+    logs: Mapping[Path, bytes]
+    """Without their first lines, by their paths on the worker, which may be gone before anyone looks."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ray: Any
+    versions: Mapping[str, str]
+    largest: int
+    """The memory of the largest node."""
+
+    def run(self, work: Portable, arguments: Sequence[Any], job: Job, output: str, expected: int) -> Usage:
+        """Do `work` on a worker, and put its file `output` into the job's scratch folder here.
+
+        It asks for the job's own limit, or else for what is `expected` and then, if need be, for a whole node.
+        """
+        memory = min(job.memory or expected, self.largest)
+        try:
+            return self._run(work, arguments, replace(job, memory=memory), output)
+        except CompilerMemoryError as error:
+            if job.memory or memory == self.largest:
+                raise
+            note(job.progress, f"{error.message}\nAsking Ray for {format_size(self.largest)}.")
+            return self._run(work, arguments, replace(job, memory=self.largest), output)
+
+    def require_same_versions(self, nodes: Sequence[str]) -> None:
+        for node in nodes:
+            there = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+            self._call(None, Job("Checking the workers", Path()), num_cpus=0, scheduling_strategy=there)
+
+    def _run(self, work: Portable, arguments: Sequence[Any], job: Job, output: str) -> Usage:
+        call = _on_worker, (work, arguments, replace(job, progress=None, stop=None), self.versions, output)
+        worker, raw = self._call(pickle.dumps(call), job, num_cpus=1, memory=job.memory)
+        answer: _Answer = pickle.loads(raw)
+        if isinstance(answer.outcome, Usage):
+            (job.scratch / output).write_bytes(answer.output)
+            return answer.outcome
+        message, remedy = f"On {worker}: {answer.outcome.message}", answer.outcome.remedy or ""
+        for there, text in answer.logs.items():
+            with (here := new_log(job.title)).open("ab") as log:
+                log.write(text)
+            message, remedy = (each.replace(str(there), str(here)) for each in (message, remedy))
+        raise type(answer.outcome)(message, remedy)
+
+    def _call(self, call: bytes | None, job: Job, **resources: Any) -> tuple[str, bytes]:
+        task = self.ray.remote(max_calls=1, max_retries=_RETRIES, **resources)(_checked_call())
+        pending = task.remote(dict(self.versions), call)
+        try:
+            while not self.ray.wait([pending], timeout=_POLL_SECONDS)[0]:
+                if job.stop and job.stop.is_set():
+                    raise Stopped
+            worker, differing, answer = self.ray.get(pending)
+        except (self.ray.exceptions.RayError, ConnectionError) as error:
+            raise NeuronLoaderError(
+                f"{job.title} failed on Ray: {str(error).strip().splitlines()[-1]}",
+                "Check the cluster with `ray status`, and run the command again. Finished graphs are kept.",
+            ) from error
+        except BaseException:
+            self.ray.cancel(pending)  # as a Ctrl-C there, so that its guard ends the compiler
+            raise
+        if differing:
+            found = ", ".join(
+                f"{name} {its or 'missing'} (here {self.versions[name]})" for name, its in differing.items()
+            )
+            raise ToolchainError(
+                f"{worker} has {found}, so its graphs would not be this machine's.",
+                "Install the same versions on every worker.",
+            )
+        return worker, answer
+
+
+@contextmanager
+def connected(address: str, toolchain: Toolchain) -> Iterator[Cluster]:
+    """The cluster at `address`, once each of its workers is known to have this toolchain."""
+    try:
+        ray = import_module("ray")
+    except ImportError as error:
+        raise ToolchainError("--ray needs Ray.", "Install it with: pip install 'neuron-loader[ray]'") from error
+    with ExitStack() as stack:
+        if not ray.is_initialized():  # otherwise the connection is the calling program's own
+            _connect(ray, address)
+            stack.callback(ray.shutdown)
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        memory = {name: int(has.get("memory", 0)) for name, has in nodes.items() if has.get("CPU", 0) >= 1}
+        if not memory:
+            raise InputError(f"The Ray cluster at {address} has no node with a CPU.", "Start a worker, and try again.")
+        versions = {**toolchain.versions, "neuron-loader": str(installed_version("neuron-loader"))}
+        cluster = Cluster(ray, versions, max(memory.values()))
+        cluster.require_same_versions(list(memory))
+        yield cluster
+
+
+def _connect(ray: Any, address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdigit():  # Ray itself would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"--ray {address} cannot be reached: {error}",
+            "Give ray://HEAD:10001, or on one of the cluster's own nodes HEAD:6379 or auto.",
+        ) from error
+
+
+def _checked_call() -> Callable[[Mapping[str, str], bytes | None], tuple[str, dict[str, str | None], bytes | None]]:
+    """A nested function travels by value, so that even a worker without this package can say what it lacks."""
+
+    def compile_graphs(
+        versions: Mapping[str, str], call: bytes | None
+    ) -> tuple[str, dict[str, str | None], bytes | None]:
+        node = import_module("ray").get_runtime_context().get_node_id()
+        worker = f"the Ray worker {socket.gethostname()} (node {node[:8]})"
+        try:
+            from neuron_loader.host.packages import installed_version
+        except ImportError:
+            return worker, {"neuron-loader": None}, None
+        differing = {name: its for name, ours in versions.items() if (its := installed_version(name)) != ours}
+        if differing or call is None:
+            return worker, differing, None
+        function, arguments = pickle.loads(call)
+        return worker, {}, pickle.dumps(function(*arguments))
+
+    return compile_graphs
+
+
+def _on_worker(work: Portable, arguments: Sequence[Any], job: Job, versions: Mapping[str, str], output: str) -> _Answer:
+    with tempfile.TemporaryDirectory(prefix="neuron-loader-") as folder:
+        os.environ["NEURON_LOADER_CACHE"] = folder  # this process ends with its task
+        (scratch := Path(folder, "scratch")).mkdir()
+        try:
+            usage = work(replace(job, scratch=scratch), Toolchain(versions, find_compiler()), *arguments)
+        except NeuronLoaderError as error:
+            return _Answer(error, b"", {log: log.read_bytes().partition(b"\n")[2] for log in logs_dir().glob("*")})
+        return _Answer(usage, (scratch / output).read_bytes(), {})

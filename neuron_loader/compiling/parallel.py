@@ -1,0 +1,184 @@
+"""Runs compilers side by side: as many as the cores and their measured peaks allow."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+import psutil
+
+from neuron_loader.compiling.supervisor import CompilerMemoryError
+from neuron_loader.events import Event, Progress, note
+from neuron_loader.store.entries import Usage
+from neuron_loader.units import GiB, format_size
+
+UNMEASURED = 16 * GiB
+"""What a compiler is allowed until one has been measured. Public logs suggest that an 8B graph takes no more."""
+
+_HEADROOM = 1.25
+_POLL_SECONDS = 0.1
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one of several compilers may have."""
+
+    memory: int = 0
+    """0 where a cluster decides."""
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+Work = Callable[[Share | None], Usage]
+"""Runs one compiler, within a share or, given None, with the whole host."""
+
+
+def allowance(peak: int) -> int:
+    """The memory to set aside for a compiler, where the like of it has peaked at `peak`, or 0 if none has run."""
+    return int(peak * _HEADROOM) or UNMEASURED
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def side_by_side(
+    works: Sequence[tuple[str, Work]], memory: int, cores: int, peak: int, progress: Progress | None
+) -> list[Usage]:
+    """Do each named work. One that outgrows its share is done again at the end, alone; any other failure ends all."""
+    waiting, outgrown = deque(range(len(works))), []
+    with _Threads(works, progress) as threads:
+        while waiting or threads.shares:
+            free = memory - sum(share.memory for share in threads.shares.values())
+            room = min(len(waiting), cores - len(threads.shares), free // allowance(peak))
+            if room < 2 and not threads.shares:
+                peak = max(peak, threads.run_alone(waiting.popleft()).peak_memory)
+                continue
+            for _ in range(room):
+                threads.start(waiting.popleft(), Share(free // room))
+            index, share, outcome = threads.next_ended()
+            if isinstance(outcome, CompilerMemoryError):
+                limit = format_size(share.memory)
+                note(progress, f"{works[index][0]} outgrew its share of {limit}, and will be compiled alone.")
+                outgrown.append(index)
+                peak = max(peak, share.memory)
+            elif isinstance(outcome, BaseException):
+                raise outcome
+            else:
+                peak = max(peak, outcome.peak_memory)
+        for index in outgrown:
+            threads.run_alone(index)
+    return threads.usages()
+
+
+def all_at_once(works: Sequence[tuple[str, Work]], progress: Progress | None) -> list[Usage]:
+    """For works that run elsewhere, where a cluster decides when each one has room."""
+    with _Threads(works, progress) as threads:
+        for index in range(len(works)):
+            threads.start(index, Share())
+        while threads.shares:
+            if isinstance(outcome := threads.next_ended()[2], BaseException):
+                raise outcome
+    return threads.usages()
+
+
+class Turns:
+    """The same rule for a library that starts compilers from its own threads, all within one watched job.
+
+    `crowded` is called when two first run together, so that whoever watches knows to try a stopped job with one core.
+    """
+
+    def __init__(self, memory: int, cores: int, crowded: Callable[[], object]) -> None:
+        self._memory, self._cores, self._crowded = memory, cores, crowded
+        self._running = self._peak = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(self._has_room)
+            self._running += 1
+            if self._running > 1:
+                self._crowded()
+        ended = threading.Event()
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                peak = pool.submit(self._peak_until, ended)
+                try:
+                    yield
+                finally:
+                    ended.set()
+            self._peak = max(self._peak, peak.result())
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        free = self._memory - psutil.Process().memory_info().rss
+        return self._running < max(1, min(self._cores, free // allowance(self._peak)))
+
+    @staticmethod
+    def _peak_until(ended: threading.Event) -> int:
+        """Of the largest compiler, with its children."""
+        peak = 0
+        while not ended.wait(_POLL_SECONDS):
+            for compiler in psutil.Process().children():
+                with suppress(psutil.Error):  # it has just ended
+                    peak = max(peak, sum(each.memory_info().rss for each in (compiler, *compiler.children(True))))
+        return peak
+
+
+class _Threads:
+    """Works in progress, by index. Leaving stops them."""
+
+    def __init__(self, works: Sequence[tuple[str, Work]], progress: Progress | None) -> None:
+        self.shares: dict[int, Share] = {}
+        self._works, self._progress = works, progress
+        self._done: dict[int, Usage] = {}
+        self._ended: SimpleQueue[tuple[int, Usage | BaseException]] = SimpleQueue()
+
+    def start(self, index: int, share: Share) -> None:
+        def run() -> None:
+            try:
+                self._ended.put((index, self._works[index][1](share)))
+            except BaseException as error:
+                self._ended.put((index, error))
+
+        self.shares[index] = share
+        # A daemon, since one that is waiting for another process's lock cannot be told to stop.
+        threading.Thread(target=run, daemon=True).start()
+
+    def run_alone(self, index: int) -> Usage:
+        self._done[index] = self._works[index][1](None)
+        return self._done[index]
+
+    def next_ended(self) -> tuple[int, Share, Usage | BaseException]:
+        self._report()
+        index, outcome = self._ended.get()
+        if isinstance(outcome, Usage):
+            self._done[index] = outcome
+        if len(self._done) == len(self._works):
+            self._report()
+        return index, self.shares.pop(index), outcome
+
+    def usages(self) -> list[Usage]:
+        return [self._done[index] for index in range(len(self._works))]
+
+    def _report(self) -> None:
+        if self._progress:
+            self._progress(Event("progress", "Compiling", len(self._done), len(self._works), "graphs"))
+
+    def __enter__(self) -> "_Threads":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for share in self.shares.values():
+            share.stop.set()
+        with suppress(Empty):
+            for _share in self.shares:
+                self._ended.get(timeout=_STOP_SECONDS)

@@ -1,0 +1,31 @@
+"""The way out for a host that is too small to compile: the commands that do it on another machine."""
+
+import shlex
+
+from neuron_loader.compiling.sets import Request
+from neuron_loader.request.resolve import options_of
+from neuron_loader.request.table import in_groups, to_flags
+
+_STORE = "s3://BUCKET/PREFIX"
+
+
+def compile_elsewhere(request: Request) -> str:
+    """A remedy that spells out every setting, so that both machines arrive at the same key."""
+    source, options = request.folder.manifest.source, options_of(request.settings)
+    shapes = to_flags(in_groups(options, "graphs"))
+    versions = ", ".join(f"{name} {version}" for name, version in request.toolchain.versions.items())
+    return "\n".join(
+        [
+            "Raise --compile-memory if this host has more to give. Otherwise compile on a larger machine, which needs "
+            f"no Neuron device but the same versions ({versions}). Run there:",
+            _command(source["model"], *to_flags({"revision": source.get("commit"), **options, "compile": "require"})),
+            _command("cache", "push", _STORE, "--only=graphs"),
+            f"Then here, with a folder in place of {_STORE} if you prefer:",
+            _command("cache", "pull", _STORE, "--only=graphs"),
+            _command("compile", str(request.folder.path), *shapes, "--cached-only"),
+        ]
+    )
+
+
+def _command(*words: str) -> str:
+    return "  " + shlex.join(["neuron-prep", *words])
