@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from neuron_loader.checkpoint.companions import companion_names
+from neuron_loader.checkpoint.local import TEMPLATE_FOLDER
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.store.entries import RECORD, entry_paths, read_entry
+from neuron_loader.store.links import CHECKPOINT, WEIGHT_FOLDERS, linked_set
 from neuron_loader.store.manifest import CONFIG, GRAPHS, MANIFEST, WEIGHTS, is_prepared, read_manifest
 from neuron_loader.store.records import NewerFormatError
 from neuron_loader.store.staging import WORK_SUFFIX, is_work_area
@@ -19,8 +21,10 @@ EDITED = ".edited"
 """Ends the name under which a replacement keeps a file that the user had changed."""
 
 _WEIGHTS_FILE = re.compile(
-    rf"(decoder_layer_\d+|DecoderLMHead|host_embedding|{WEIGHTS}/tp\d+_sharded_checkpoint)\.safetensors"
+    r"(decoder_layer_\d+|DecoderLMHead|host_embedding"
+    rf"|({CHECKPOINT}/)?{WEIGHTS}/tp\d+_sharded_checkpoint)\.safetensors"
 )
+_HOLDING_WEIGHTS = (*WEIGHT_FOLDERS, f"{CHECKPOINT}/{WEIGHTS}")
 _GRAPH_FILE = re.compile(r"graph\.\w+|[0-9a-f]{20}\.neff|model\.pt|neuron_config\.json|weights\.json")
 
 
@@ -46,8 +50,8 @@ def require_ours(folder: Path) -> list[str]:
     def is_ours(name: str) -> bool:
         *place, inner = name.split("/", 2)
         if in_set := sets.get("/".join(place)):
-            return in_set(inner) or (inner.startswith(f"{WEIGHTS}/") and is_listed(inner))  # a link that was followed
-        return name in (MANIFEST, GRAPHS) or is_listed(name) or is_set_aside(name)
+            return in_set(inner) or is_listed(inner)  # the second is a link that was followed
+        return name in (MANIFEST, GRAPHS) or is_listed(name) or is_set_aside(name) or bool(linked_set(folder / name))
 
     return _require_only(folder, is_ours)
 
@@ -76,13 +80,16 @@ def _listed_in_manifest(folder: Path) -> Callable[[str], bool]:
 
 
 def _listed_in_record(path: Path) -> Callable[[str], bool]:
+    def is_link_to_folder(name: str) -> bool:
+        return name in WEIGHT_FOLDERS or ((is_editable(name) or name == TEMPLATE_FOLDER) and (path / name).is_symlink())
+
     try:
         entry = read_entry(path)
     except NewerFormatError:
         raise
     except NeuronLoaderError:
-        return lambda name: name in (RECORD, WEIGHTS) or bool(_GRAPH_FILE.fullmatch(name))
-    return {RECORD, WEIGHTS, *entry.files, *entry.links}.__contains__
+        return lambda name: name == RECORD or is_link_to_folder(name) or bool(_GRAPH_FILE.fullmatch(name))
+    return lambda name: name in (RECORD, *entry.files, *entry.links) or is_link_to_folder(name)
 
 
 def _require_only(root: Path, is_ours: Callable[[str], bool]) -> list[str]:
@@ -94,7 +101,7 @@ def _require_only(root: Path, is_ours: Callable[[str], bool]) -> list[str]:
                     yield from (each.relative_to(root).as_posix() for each in (path, *path.rglob("*")))
             elif name != "lost+found":
                 inner = list(walk(path)) if path.is_dir() and not path.is_symlink() else []
-                if not inner and not is_ours(name) and not (name == WEIGHTS and _is_emptied(root, path)):
+                if not inner and not is_ours(name) and not (name in _HOLDING_WEIGHTS and _is_emptied(root, path)):
                     raise StrangerError(root, name)
                 yield from (name, *inner)
 

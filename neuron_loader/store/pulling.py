@@ -1,7 +1,7 @@
 """Brings a store's items into the cache, each whole or not at all."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from neuron_loader.errors import NeuronLoaderError, ResourceError
@@ -13,6 +13,7 @@ from neuron_loader.store.checking import vouch_for
 from neuron_loader.store.disk import remove
 from neuron_loader.store.entries import RECORD, check_entry, put_entry, read_entry
 from neuron_loader.store.items import named
+from neuron_loader.store.links import link_arrival
 from neuron_loader.store.locks import in_use, try_claim
 from neuron_loader.store.manifest import (
     MANIFEST,
@@ -115,6 +116,9 @@ def _put_in_place(name: str, new: Path, final: Path, force: bool, progress: Prog
         if not claimed:
             raise NeuronLoaderError(f"{final} is in use.", "Run the command again later.")
         put_entry(new, final)
+    if owner := folder_of(name):
+        with suppress(NeuronLoaderError):  # a damaged folder, which links its sets when it is mended
+            link_arrival(open_folder(cache_root() / owner), final)
 
 
 def _is_sound(name: str, path: Path) -> bool:

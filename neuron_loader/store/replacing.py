@@ -13,9 +13,9 @@ from neuron_loader.events import Progress, note, warn
 from neuron_loader.store.checking import has_header
 from neuron_loader.store.disk import copy, files_under, link_or_copy, remove, write_synced
 from neuron_loader.store.entries import RECORD, Entry, check_entry, entry_paths
-from neuron_loader.store.loading import link_weights
+from neuron_loader.store.links import EXPORTED, link_to_folder, link_to_set, linked_set, weights_folder
 from neuron_loader.store.locks import try_claim
-from neuron_loader.store.manifest import CONFIG, GRAPHS, WEIGHTS, Folder, Manifest, file_record, read_manifest
+from neuron_loader.store.manifest import CONFIG, GRAPHS, Folder, Manifest, file_record, read_manifest
 from neuron_loader.store.ownership import EDITED, is_editable, is_set_aside, require_ours
 from neuron_loader.store.publish import publish
 
@@ -52,6 +52,8 @@ def carry_graphs(old: Path, new: Folder) -> list[str]:
             dropped.append(f"{entry.name} ({GRAPHS}/{path.name}), since {misfit}")
         else:
             _copy_set(entry, new, changed_fields(old_config, new.config))
+            if linked_set(old / EXPORTED[0]) == path.name:
+                link_to_set(new, new.path / GRAPHS / path.name)
     return dropped
 
 
@@ -103,8 +105,8 @@ def _copy_set(entry: Entry, new: Folder, changed: set[str]) -> None:
         link_or_copy(entry.path / name, path / name)
         if name.endswith(".json") and changed:
             _restate(path / name, {field: new.config.get(field) for field in changed & _NOT_IN_GRAPHS})
-    if os.path.lexists(entry.path / WEIGHTS):
-        link_weights(new, path)
+    if os.path.lexists(entry.path / weights_folder(new)):
+        link_to_folder(new, path)
     files = {name: file_record(path / name) if name.endswith(".json") else it for name, it in entry.files.items()}
     write_synced(path / RECORD, replace(entry, files=files).encode())
 
