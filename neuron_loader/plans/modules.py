@@ -1,6 +1,5 @@
 """A checkpoint's tensors by role, each checked against the config, with none left unaccounted for."""
 
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -9,15 +8,14 @@ from typing import Any
 
 from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
 from neuron_loader.dtypes import FLOATS
-from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.errors import UnsupportedError
 from neuron_loader.families import BUFFERS, FAMILIES
+from neuron_loader.plans import misfits
 from neuron_loader.plans.heads import Heads, Order
 from neuron_loader.plans.matrix import Matrix, Scheme, Split, cut_rows, fuse
 from neuron_loader.plans.outputs import Output, Plan
-from neuron_loader.terminal import printable
 
 HEAD = "lm_head.weight"
-_SAME_MODEL = "Check that config.json and the weights come from the same model, and that all of it was downloaded."
 
 
 @dataclass(frozen=True)
@@ -118,10 +116,7 @@ class Reader:
     def head(self, *, stored_beats_tied: bool) -> Module:
         stored = self._find(HEAD) and self.tensor(HEAD, self.model.vocab, self.model.hidden)
         if not stored and not self.model.tied:
-            raise InputError(
-                f"{self._checkpoint.name} has no {HEAD}, and its config.json does not tie the head to the embedding.",
-                "Use the checkpoint of the whole language model, or set tie_word_embeddings if the two really are one.",
-            )
+            raise misfits.headless(self._checkpoint, HEAD)
         tensor = stored if stored and (stored_beats_tied or not self.model.tied) else self.embedding()
         if stored and stored is not tensor:
             self._superseded.add(stored.name)
@@ -130,25 +125,14 @@ class Reader:
     def tensor(self, name: str, *shape: int) -> SourceTensor:
         tensor = self._find(name)
         if tensor is None:
-            module = name.rpartition(".")[0]
-            others = [other for other in self._checkpoint.tensors if module in other and other not in self._taken]
-            raise InputError(
-                f"{self._checkpoint.name} lacks tensor {self.family.prefix}{name}, which its config.json calls for "
-                f"(model_type {self.model.family}, layer count {self.model.layers})"
-                + (f"; it has {_some(others)} instead." if others else "."),
-                _SAME_MODEL,
-            )
+            raise misfits.missing(self._checkpoint, name)
         if tensor.dtype not in FLOATS:
             raise UnsupportedError(
                 f"{tensor.place.name}: tensor {tensor.name} is {tensor.dtype}, so it is probably quantised already.",
                 "Use the original bf16, f16 or f32 model.",
             )
         if tensor.shape != shape:
-            raise InputError(
-                f"{tensor.place.name}: tensor {tensor.name} has the shape {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}.",
-                _SAME_MODEL,
-            )
+            raise misfits.misshapen(self._checkpoint, tensor, shape)
         self._taken[tensor.name] = tensor
         return tensor
 
@@ -161,15 +145,9 @@ class Reader:
     def _require_all_taken(self, ignored: Sequence[str]) -> list[str]:
         """Refuse a tensor that would be lost, unless the user agreed to that. Returns a warning if any is."""
         left = [name for name in self._checkpoint.tensors if name not in self._taken and not _matches(name, BUFFERS)]
-        lost = sorted(name for name in left if not _matches(name, ignored))
-        if not lost:
-            return [f"Left out, as asked: {_some(left)}."] if left else []
-        pattern = shlex.quote("".join(char if char.isprintable() else "?" for char in lost[0]))
-        remedy = f"If the model does not need it, add --ignore-tensor {pattern}; a * matches many."
-        cause = f"which a {self.model.family} model has no place for"
-        if any(self.family.layer.format(self.model.layers) in name for name in lost):
-            cause, remedy = f"but the layer count in its config.json is {self.model.layers}", _SAME_MODEL
-        raise InputError(f"{self._checkpoint.name} holds {_some(lost)}, {cause}.", remedy)
+        if lost := sorted(name for name in left if not _matches(name, ignored)):
+            raise misfits.left_over(self._checkpoint, lost)
+        return [f"Left out, as asked: {misfits.tensors(left)}."] if left else []
 
     def _qkv(self, at: str, role: str, bias: bool) -> list[Module]:
         model, family = self.model, self.family
@@ -232,8 +210,3 @@ def tied_copies(checkpoint: Checkpoint) -> tuple[SourceTensor, SourceTensor] | N
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return printable(f"{'tensors' if names[1:] else 'tensor'} {', '.join(names[:3])}{more}", keep="")
