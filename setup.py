@@ -1,6 +1,7 @@
 """The one part of the build that pyproject.toml cannot yet hold: the compiled kernels."""
 
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -8,8 +9,10 @@ from setuptools import Extension, setup
 stable = sys.version_info >= (3, 11)
 
 kernels = Extension(
-    "neuron_loader.stream._kernels",
-    ["neuron_loader/stream/_kernels.c"],
+    "neuron_loader.native._kernels",
+    ["neuron_loader/native/_kernels.c"],
+    depends=sorted(glob("neuron_loader/native/*.h")),
+    extra_compile_args=["-O3", "-ffp-contract=off"],  # a fused multiply-add would round otherwise than NumPy does
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if stable else [],
     py_limited_api=stable,
     optional=True,  # with no C compiler the install still succeeds, and NumPy does the work

@@ -66,7 +66,7 @@ DIRECT_COPY = (
     'xargs -P 4 -I {} dd if={} of="$1"/{} bs=16M iflag=direct oflag=direct'
 )
 NUMPY_ONLY = (
-    "import sys; sys.modules['neuron_loader.stream._kernels'] = None; from neuron_loader.cli.main import main; main()"
+    "import sys; sys.modules['neuron_loader.native._kernels'] = None; from neuron_loader.cli.main import main; main()"
 )
 FROM_PRETRAINED = (
     "import sys, transformers as t; t.LlamaForCausalLM.from_pretrained(sys.argv[1], low_cpu_mem_usage=True)"

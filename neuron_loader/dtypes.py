@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from neuron_loader import native
+
 Array = NDArray[Any]
 
 FLOATS = ("BF16", "F16", "F32")
@@ -29,15 +31,11 @@ class _NumpyTypes(dict[str, np.dtype[Any]]):
 
     def __missing__(self, name: str) -> np.dtype[Any]:
         if name in _FROM_ML_DTYPES:
-            import_ml_dtypes()
+            import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
         return self.setdefault(name, np.dtype(TYPES[name][0]))
 
 
 NUMPY = _NumpyTypes()
-
-
-def import_ml_dtypes() -> None:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the names of bf16 and fp8)
 
 
 def carrier(dtype: str) -> np.dtype[Any]:
@@ -53,6 +51,8 @@ def as_numbers(array: Array) -> Array:
 def widen(source: Array, target: Array | None = None) -> Array:
     """The values as float32, in `target` or a new array."""
     target = np.empty(source.shape, np.float32) if target is None else target
+    if native.BUILT and source.ndim in (1, 2) and native.kernels.cast(source, target):
+        return target
     if source.dtype.names == ("BF16",):  # three times faster than its own cast
         np.left_shift(source.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)
     elif source.dtype.names:  # so is looking up fp8

@@ -8,6 +8,8 @@ from typing import Literal
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_duration, format_size
 
+_SETTLING_SECONDS = 5  # before that, a rate tells more of starting up than of the work
+
 
 @dataclass(frozen=True)
 class Event:
@@ -77,8 +79,11 @@ class Meter:
         assert self._first is not None
         if event.unit == "bytes":
             parts = [f"{format_size(event.done)} of {format_size(event.total)}"]
-            rate = (event.done - self._first.done) / max(time.monotonic() - self._began, 1e-6)
-            if rate:
+            seconds = time.monotonic() - self._began
+            rate = (event.done - self._first.done) / max(seconds, 1e-6)
+            if rate and event.done >= event.total:
+                parts.append(f"{format_size(rate)}/s")
+            elif rate and seconds >= _SETTLING_SECONDS:
                 parts += [f"{format_size(rate)}/s", f"{format_duration((event.total - event.done) / rate)} left"]
         else:
             parts = [f"{event.done} of {event.total} {event.unit}"]

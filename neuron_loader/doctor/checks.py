@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
+from neuron_loader import native
 from neuron_loader.doctor.sdk_cache import check_sdk_cache, sdk_cache_url
 from neuron_loader.host import memory
 from neuron_loader.host.files import free_disk, nearest_existing, text_or_empty
@@ -144,6 +145,10 @@ def check_compiler(root: Path) -> Iterator[Fact | Finding]:
         yield RULES["compiler-broken"].finding(f"the program is neither on PATH nor in {scripts}")
 
 
+def check_kernels(root: Path) -> Iterator[Fact | Finding]:
+    yield "kernels", native.describe()
+
+
 def check_compile_cache(root: Path) -> Iterator[Fact | Finding]:
     url = sdk_cache_url()
     yield "SDK cache", f"{url} (remote, so not examined)" if "://" in url else url
@@ -160,6 +165,7 @@ CHECKS: tuple[Check, ...] = (
     check_compiler,
     check_vllm,
     check_compile_cache,
+    check_kernels,
 )
 
 

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 
-from neuron_loader.dtypes import import_ml_dtypes
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.memory import available_memory, current_rss, peak_rss
 from neuron_loader.plans.outputs import Output, Plan
@@ -16,6 +15,7 @@ _BAND_LEAST, _BAND_GOOD, _BAND_MOST = 2 * MiB, 16 * MiB, 32 * MiB  # small bands
 _WORKER = 2 * MiB  # a worker's tiles, stack and padding, beside its band and its window
 _CONNECTIONS, _CONNECTION = 16, 768 * KiB
 _BOOKKEEPING = 6 * MiB  # threads, the journal, scales, and code that is first run once work has begun
+_ML_DTYPES = 10 * MiB  # imported only if NumPy has to round, since that takes a second
 _PIECE = 1 * KiB  # a tensor's place, checksum and manifest entry
 _BYTES_A_BYTE = 16 * KiB  # this much output takes a byte of scheduling
 _JITTER = 3 * MiB  # between runs of one command, so that the figure we suggest is then accepted
@@ -60,13 +60,13 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     pieces = sum(len(output.ranks) for output in plan.outputs)
     computing = max(tensor.place.scratch for tensor in tensors)
 
-    if computing or any(map(_is_rounded, plan.outputs)):
-        import_ml_dtypes()  # a worker may need it, so the budget must count it
     used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
     if computing:
         worker += computing + 2 * window  # what a window makes, and what the last one made
     fixed = used + _BOOKKEEPING + pieces * _PIECE + plan.nbytes // _BYTES_A_BYTE
     fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
+    if computing or any(map(_is_rounded, plan.outputs)):
+        fixed += _ML_DTYPES
     least = max(fixed + worker + least_band, 0 if budget.exempt else peak_rss())
     suggestion = f"{round_up(least + _JITTER, MiB) // MiB}MiB"
     if budget.limit < least:

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from neuron_loader import native
 from neuron_loader.checkpoint.computed.operands import Operands
-from neuron_loader.checkpoint.computed.place import Computed, tiles
+from neuron_loader.checkpoint.computed.place import FILL_COLUMNS, FILL_ELEMENTS, Computed, covering, tiles
 from neuron_loader.checkpoint.types import SourceChangedError, SourceTensor
 from neuron_loader.dtypes import Array, carrier
 from neuron_loader.stream import kernels, mapping
+
+_WHOLE_WORDS = 8  # so many columns fill a vector, and are whole words however they are packed
 
 Locate = Callable[[SourceTensor], tuple[Path, int]]
 """The file that holds a stored tensor, and the offset at which it begins there."""
@@ -29,17 +32,25 @@ class ComputedWindow:
     operands: Operands
 
     def __getitem__(self, part: tuple[slice, slice]) -> Array:
-        rows, columns = self.rows[part[0]], self.columns[part[1]]
+        formula, rows, wanted = self.place.formula, self.rows[part[0]], self.columns[part[1]]
+        words = covering(wanted, _WHOLE_WORDS)
+        columns = range(formula.shape[1])[words.start * _WHOLE_WORDS : words.stop * _WHOLE_WORDS]
         result = np.empty((len(rows), len(columns)), carrier(self.place.dtype))
+
+        def at(down: range, across: range) -> Array:
+            return result[down.start - rows.start :, across.start - columns.start :][: len(down), : len(across)]
+
         with np.errstate(all="ignore"):  # a NaN or an infinity passes through, as it does from a stored tensor
-            for down, across in tiles(rows, columns):
-                target = result[down.start - rows.start :, across.start - columns.start :][: len(down), : len(across)]
-                values = self.place.formula.tile(down, across, self.operands)
-                if self.place.dtype == "F32":
-                    target[...] = values
-                else:
-                    kernels.narrow(values, target)
-        return result
+            for large in tiles(rows, columns, FILL_COLUMNS, FILL_ELEMENTS):
+                if native.BUILT and formula.fill(*large, self.operands, at(*large)):
+                    continue
+                for tile in tiles(*large):
+                    values = formula.tile(*tile, self.operands)
+                    if self.place.dtype == "F32":
+                        at(*tile)[...] = values
+                    else:
+                        kernels.narrow(values, at(*tile))
+        return at(rows, wanted)
 
 
 def stored_parts(tensor: SourceTensor, rows: range) -> list[tuple[SourceTensor, range]]:

@@ -1,4 +1,7 @@
-"""Transposing, casting and quantising, a tile at a time so that the work stays in the processor's cache."""
+"""Transposing, casting and quantising, a tile at a time so that the work stays in the processor's cache.
+
+Each offers its work to a compiled kernel first. What NumPy does here defines the bytes.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,16 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from neuron_loader import native
 from neuron_loader.dtypes import Array, as_numbers, carrier, widen
 from neuron_loader.plans.matrix import Scheme
 from neuron_loader.plans.outputs import TILE
-
-try:
-    from neuron_loader.stream._kernels import transpose
-except ImportError:
-    COMPILED = False
-else:
-    COMPILED = True
 
 _TILE_ROWS, _TILE_ELEMENTS = 256, 128 * 1024
 _ROW_PADDING = 32  # rows that are a power of two apart would fight for the same cache lines
@@ -37,8 +34,12 @@ class Kernels:
 
     def convert(self, source: Array, target: Array) -> None:
         """NumPy fills a transposed target six times faster by way of a scratch tile."""
-        if source.dtype == target.dtype and (_has_rows(target) or _suits_compiled(source, target)):
-            _copy(source, target)
+        if source.dtype == target.dtype and _has_rows(target):
+            _bits(target)[...] = _bits(source)
+            return
+        if native.BUILT and (native.kernels.transpose if source.dtype == target.dtype else native.kernels.cast)(
+            source, target
+        ):
             return
         for tile in _tiles(source):
             _copy(self._cast(source[tile], target.dtype), target[tile])
@@ -47,13 +48,14 @@ class Kernels:
         """`scales` is a row or a column. A feature whose scale is zero becomes zeros, not NaNs."""
         scales = np.where(scales == 0, np.float32(1), scales)
         factors = np.broadcast_to(np.float32(1) / scales if scheme.by_reciprocal else scales, source.shape)
+        rounded_to = scheme.rounded_to if carrier(scheme.rounded_to or "F32") not in (source.dtype, _F32) else None
+        if native.BUILT and native.kernels.quantize(source, factors, scheme.by_reciprocal, rounded_to, target):
+            return
         apply = np.multiply if scheme.by_reciprocal else np.divide
         # Only a scale so small that it lost precision can send a value past the limit.
         clip = scales.min() < np.finfo(np.float32).tiny
         for tile in _tiles(source):
-            values = source[tile]
-            if scheme.rounded_to and carrier(scheme.rounded_to) not in (source.dtype, _F32):
-                values = self._cast(values, carrier(scheme.rounded_to))
+            values = self._cast(source[tile], carrier(rounded_to)) if rounded_to else source[tile]
             wide = _scratch(self._wide, values.shape, _F32, 0)
             widen(values, wide)
             apply(wide, factors[tile], out=wide)
@@ -67,6 +69,9 @@ class Kernels:
 
     def largest(self, source: Array, axis: int) -> Array:
         """The largest magnitude at each index along `axis`, as F32. It is not finite if any value is not."""
+        found = np.zeros(source.shape[axis], _F32)
+        if native.BUILT and native.kernels.largest(source, axis, found):
+            return found
         # Without their sign, floats sort as integers do, with infinity and NaN on top.
         bits = _bits(source)
         result = np.zeros(source.shape[axis], bits.dtype)
@@ -74,7 +79,7 @@ class Kernels:
             magnitudes = _scratch(self._wide, bits[tile].shape, bits.dtype, 0)
             np.bitwise_and(bits[tile], np.iinfo(bits.dtype).max >> 1, out=magnitudes)
             np.maximum(result[tile[axis]], magnitudes.max(axis=1 - axis), out=result[tile[axis]])
-        return widen(result.view(source.dtype))
+        return widen(result.view(source.dtype), found)
 
     def _cast(self, source: Array, dtype: np.dtype[Any]) -> Array:
         result = _scratch(self._narrow, source.shape, dtype, _ROW_PADDING)
@@ -91,6 +96,8 @@ class Kernels:
 
 def narrow(source: Array, target: Array) -> None:
     """F32 to a 16-bit float, to the nearest and ties to even."""
+    if native.BUILT and native.kernels.cast(source, target):
+        return
     with np.errstate(all="ignore"):
         np.copyto(as_numbers(target), source, casting="unsafe")
         magnitudes = _bits(target) & 0x7FFF
@@ -107,14 +114,8 @@ def tile_rows(source: Array, target: Array, rows: int) -> None:
 
 
 def _copy(source: Array, target: Array) -> None:
-    if _suits_compiled(source, target):
-        transpose(_bits(source), _bits(target).T)
-    else:
+    if _has_rows(target) or not (native.BUILT and native.kernels.transpose(source, target)):
         _bits(target)[...] = _bits(source)
-
-
-def _suits_compiled(source: Array, target: Array) -> bool:
-    return COMPILED and source.itemsize <= 4 and _has_rows(source) and _has_rows(target.T)
 
 
 def _has_rows(matrix: Array) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from neuron_loader.checkpoint.types import SourceTensor
-from neuron_loader.dtypes import Array, as_numbers, carrier
+from neuron_loader.dtypes import Array, as_numbers, carrier, widen
 from neuron_loader.errors import InputError
 from neuron_loader.plans.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
@@ -46,7 +46,7 @@ class Magnitudes:
             largest = np.empty(largest.shape, carrier(scheme.rounded_to))
             with _naming(self._scales.tensor):
                 kernels.narrow(self._largest, largest)
-        result: Array = as_numbers(largest).astype(np.float32) / np.float32(scheme.limit)
+        result: Array = widen(largest) / np.float32(scheme.limit)
         return np.maximum(result, np.float32(scheme.least_scale), out=result)
 
 

@@ -51,7 +51,8 @@ def test_a_terminal_gets_a_bar(source):
             while data := os.read(ours, 4096):
                 screen += data
     os.close(ours)
-    assert all(part in screen.decode() for part in ("━", "/s", "left", "of 256 MiB"))
+    assert all(part in screen.decode() for part in ("━", "/s", "of 256 MiB"))
+    assert "left" not in screen.decode()  # so short a run has no rate to go by
 
 
 @pytest.mark.parametrize(

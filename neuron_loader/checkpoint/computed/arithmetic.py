@@ -1,7 +1,7 @@
 """All the arithmetic of computed tensors, on tiles in memory.
 
 Each element's value is defined here to the bit, whatever tile it falls in and whatever processor makes it. Results are
-float32, and whoever stores them rounds them once.
+float32, and whoever stores them rounds them once. The compiled kernels make the same bits faster.
 """
 
 from collections.abc import Sequence
@@ -31,13 +31,18 @@ def expand(numbers: Array, scales: Array, zeros: Array | None = None) -> Array:
     return numbers
 
 
+def grid_bits(rank: int) -> int:
+    """The most bits that two factors can each keep, if a sum of `rank` of their products is to be exact."""
+    return (_EXACT_BITS - (rank - 1).bit_length()) // 2
+
+
 def on_grid(factor: Array, scale: float = 1.0) -> Array:
     """`factor * scale` in float64, with each row rounded, ties to even, to a grid on which products sum exactly.
 
     A row's step is 2 ** (e - bits), where 2 ** e is the least power of two above its magnitudes. At rank 16 or 32 that
     keeps 24 bits of the largest, which is all that float32 has, and at rank 256 it keeps 22.
     """
-    bits = (_EXACT_BITS - (factor.shape[1] - 1).bit_length()) // 2
+    bits = grid_bits(factor.shape[1])
     values: Array = np.multiply(factor, scale, dtype=np.float64)
     step = np.ldexp(1.0, np.frexp(np.abs(values).max(axis=1, keepdims=True))[1] - bits)
     values /= step

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neuron_loader import native
 from neuron_loader.checkpoint.computed.arithmetic import expand, unpack
 from neuron_loader.checkpoint.computed.operands import Operands
-from neuron_loader.checkpoint.computed.place import TILE_COLUMNS, Formula, covering
+from neuron_loader.checkpoint.computed.place import FILL_COLUMNS, FILL_ELEMENTS, Formula, covering
 from neuron_loader.checkpoint.text import DOWNLOAD_AGAIN
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import Array, itemsize, widen
 from neuron_loader.errors import InputError
+
+Blocks = tuple[Array, Array]
+"""For each row of a tile its row of scales, and for each column its column, in int32."""
+
+_ONE = np.ones((1, 1), np.float32)
 
 
 @dataclass(frozen=True)
@@ -35,20 +41,46 @@ class Codes:
 
     def fields(self, rows: range, columns: range, operands: Operands) -> Array:
         """Packed values, as bytes."""
-        count, size = len(self.order), itemsize(self.tensor.dtype)
-        tensor, lines, along = (self.tensor, rows, columns) if self.axis else (self.tensor.T, columns, rows)
-        words = operands.read(tensor, lines, covering(along, count)).view(f"u{size}")
-        if self.word_offset:
-            words = words + words.dtype.type(self.word_offset)
-        codes = unpack(words, 8 * size // count, self.order)[:, along.start % count :][:, : len(along)]
+        count, words = len(self.order), self._words(rows, columns, operands)
+        words, along = (words, columns) if self.axis else (words.T, rows)
+        codes = unpack(words, 8 * words.itemsize // count, self.order)[:, along.start % count :][:, : len(along)]
         return codes if self.axis else codes.T
 
     def numbers(self, rows: range, columns: range, operands: Operands) -> Array:
         """As a new float32 array."""
         if not self.order:
             return widen(operands.read(self.tensor, rows, columns))
-        numbers: Array = np.subtract(self.fields(rows, columns, operands), self.offset, dtype=np.float32, order="C")
+        numbers = np.empty((len(rows), len(columns)), np.float32)
+        one_block = np.zeros(len(rows), np.int32), np.zeros(len(columns), np.int32)
+        if not (native.BUILT and self.fill(rows, columns, operands, numbers, one_block, _ONE)):
+            np.subtract(self.fields(rows, columns, operands), self.offset, dtype=np.float32, out=numbers)
         return numbers
+
+    def fill(
+        self,
+        rows: range,
+        columns: range,
+        operands: Operands,
+        target: Array,
+        blocks: Blocks,
+        scales: Array,
+        zeros: Array | None = None,
+        table: Array | None = None,
+    ) -> bool:
+        """Expand these codes with the compiled kernel, which takes whole words along a row."""
+        count = len(self.order) or 1
+        if self.axis and (columns.start % count or columns.stop % count):
+            return False
+        words = self._words(rows, columns, operands) if self.order else operands.read(self.tensor, rows, columns)
+        codes = words, bytes(self.order), self.axis, rows.start % count, self.offset
+        return native.kernels.expand(codes, table, scales, zeros, blocks, target)
+
+    def _words(self, rows: range, columns: range, operands: Operands) -> Array:
+        """The elements that hold these packed values, unsigned."""
+        count = len(self.order)
+        part = (rows, covering(columns, count)) if self.axis else (covering(rows, count), columns)
+        words = operands.read(self.tensor, *part).view(f"u{itemsize(self.tensor.dtype)}")
+        return words + words.dtype.type(self.word_offset) if self.word_offset else words
 
 
 @dataclass(frozen=True)
@@ -76,32 +108,42 @@ class Expanded(Formula):
 
     @property
     def scratch(self) -> int:
-        """With act-order, a tile may need the scales of every group."""
-        return 12 * TILE_COLUMNS * self.scales.shape[self.groups.shape[0] == 1] if self.groups else 0
+        """For a tile's scales and zeros. With act-order, it may need those of every group."""
+        if self.groups:
+            return 12 * FILL_COLUMNS * self.scales.shape[self.groups.shape[0] == 1]
+        return 12 * FILL_ELEMENTS // math.prod(self.block)
 
     def tile(self, rows: range, columns: range, operands: Operands) -> Array:
-        blocks = [self._blocks(axis, indexes, operands) for axis, indexes in enumerate((rows, columns))]
-        down, across = (range(int(each.min()), int(each.max()) + 1) for each in blocks)
+        (down, across), scales, zeros = self._per_block(rows, columns, operands)
 
         def spread(per_block: Array) -> Array:
-            if len(across) > 1:
-                per_block = per_block.take(blocks[1] - across.start, axis=1)
-            return per_block.take(blocks[0] - down.start, axis=0) if len(down) > 1 else per_block
+            if per_block.shape[1] > 1:
+                per_block = per_block.take(across, axis=1)
+            return per_block.take(down, axis=0) if per_block.shape[0] > 1 else per_block
 
-        scales = spread(widen(operands.read(self.scales, down, across)))
-        zeros = spread(self.zeros.numbers(down, across, operands)) if self.zeros else None
-        return expand(self.codes.numbers(rows, columns, operands), scales, zeros)
+        numbers = self.codes.numbers(rows, columns, operands)
+        return expand(numbers, spread(scales), None if zeros is None else spread(zeros))
+
+    def fill(self, rows: range, columns: range, operands: Operands, target: Array) -> bool:
+        return self.codes.fill(rows, columns, operands, target, *self._per_block(rows, columns, operands))
+
+    def _per_block(self, rows: range, columns: range, operands: Operands) -> tuple[Blocks, Array, Array | None]:
+        """The blocks of a tile, and their scales and zeros."""
+        of_rows, of_columns = self._blocks(0, rows, operands), self._blocks(1, columns, operands)
+        down, across = (range(int(each.min()), int(each.max()) + 1) for each in (of_rows, of_columns))
+        zeros = self.zeros.numbers(down, across, operands) if self.zeros else None
+        return (of_rows - down.start, of_columns - across.start), widen(operands.read(self.scales, down, across)), zeros
 
     def _blocks(self, axis: int, indexes: range, operands: Operands) -> Array:
         """The block that each index along `axis` belongs to."""
         if self.groups is None or self.groups.shape[axis] == 1:
-            return np.arange(indexes.start, indexes.stop) // self.block[axis]
+            return np.arange(indexes.start, indexes.stop, dtype=np.int32) // min(self.block[axis], indexes.stop)
         groups: Array = operands.read(self.groups if axis else self.groups.T, range(1), indexes)[0]
         if groups.min() < 0 or groups.max() >= self.scales.shape[axis]:
             raise InputError(
                 f"{self.groups.place.name}: tensor {self.groups.name} names a group that has no scale.", DOWNLOAD_AGAIN
             )
-        return groups
+        return groups.astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -136,17 +178,39 @@ class LookedUp(Formula):
     def sides(self) -> tuple[SourceTensor, ...]:
         return self.table, self.scales, *((self.nested.table, self.nested.scales) if self.nested else ())
 
+    @property
+    def scratch(self) -> int:
+        return 32 * FILL_ELEMENTS // self._run
+
     def tile(self, rows: range, columns: range, operands: Operands) -> Array:
-        run = math.gcd(self.shape[1], self.block)  # so many columns always share a scale
-        runs = covering(columns, run)
-        starts = np.arange(rows.start, rows.stop)[:, None] * self.shape[1] + np.arange(runs.start, runs.stop) * run
+        scales = self._scales(rows, columns, operands).repeat(self._run, axis=1)
+        scales = scales[:, columns.start % self._run :][:, : len(columns)]
+        return expand(_whole(self.table, operands).take(self.codes.fields(rows, columns, operands)), scales)
+
+    def fill(self, rows: range, columns: range, operands: Operands, target: Array) -> bool:
+        runs = np.arange(columns.start, columns.stop, dtype=np.int32) // self._run
+        blocks, table = (np.arange(len(rows), dtype=np.int32), runs - runs[0]), _whole(self.table, operands)
+        return self.codes.fill(
+            rows, columns, operands, target, blocks, self._scales(rows, columns, operands), table=table
+        )
+
+    @property
+    def _run(self) -> int:
+        """So many columns always share a scale."""
+        return math.gcd(self.shape[1], self.block)
+
+    def _scales(self, rows: range, columns: range, operands: Operands) -> Array:
+        """For each row, the scale of each run that these columns touch."""
+        runs = covering(columns, self._run)
+        starts = (
+            np.arange(rows.start, rows.stop)[:, None] * self.shape[1] + np.arange(runs.start, runs.stop) * self._run
+        )
         blocks = starts // self.block
         scales = _pick(self.scales, blocks, operands)
         if nested := self.nested:
             outer = widen(_pick(nested.scales, blocks // nested.block, operands))
             scales = expand(_whole(nested.table, operands).take(scales), outer) + np.float32(nested.offset)
-        scales = widen(scales).repeat(run, axis=1)[:, columns.start % run :][:, : len(columns)]
-        return expand(_whole(self.table, operands).take(self.codes.fields(rows, columns, operands)), scales)
+        return widen(scales)
 
 
 def _pick(row: SourceTensor, indexes: Array, operands: Operands) -> Array:

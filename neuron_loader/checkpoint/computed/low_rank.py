@@ -6,9 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from neuron_loader.checkpoint.computed.arithmetic import add_low_rank, on_grid, sum_of_squares
+from neuron_loader import native
+from neuron_loader.checkpoint.computed.arithmetic import add_low_rank, grid_bits, on_grid, sum_of_squares
 from neuron_loader.checkpoint.computed.operands import Operands
-from neuron_loader.checkpoint.computed.place import TILE_COLUMNS, TILE_ELEMENTS, TILE_ROWS, Formula, cut
+from neuron_loader.checkpoint.computed.place import TILE_COLUMNS, TILE_ELEMENTS, TILE_ROWS, Formula, Verbatim, cut
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import Array, widen
 
@@ -47,6 +48,18 @@ class LowRankSum(Formula):
         right = on_grid(widen(operands.read(self.right, columns, ranks)))
         return add_low_rank(self.base.tile(rows, columns, operands), left, right)
 
+    def fill(self, rows: range, columns: range, operands: Operands, target: Array) -> bool:
+        rank = self.left.shape[1]
+        left = on_grid(widen(operands.read(self.left, rows, range(rank))), self.scale)
+        right = operands.read(self.right, columns, range(rank)).T
+        if right.strides[1] != right.itemsize:
+            right = right.copy()
+        if isinstance(self.base, Verbatim):
+            base = operands.read(self.base.tensor, rows, columns)
+        else:
+            base = self.base.values(rows, columns, operands)
+        return native.kernels.add_low_rank(base, left, right, grid_bits(rank), target)
+
 
 @dataclass(frozen=True)
 class Renormed(Formula):
@@ -77,7 +90,7 @@ class Renormed(Formula):
         with memo.lock:
             if memo.factors is None:
                 memo.factors = self._factors(operands)
-        values, factors = self.direction.tile(rows, columns, operands), memo.factors
+        values, factors = self.direction.values(rows, columns, operands), memo.factors
         values *= factors[columns.start : columns.stop] if self.axis else factors[rows.start : rows.stop, None]
         return values
 
@@ -87,7 +100,7 @@ class Renormed(Formula):
         for rows in cut(range(self.shape[0]), TILE_ELEMENTS // TILE_COLUMNS):
             for columns in cut(range(self.shape[1]), TILE_COLUMNS):
                 at = columns if self.axis else rows
-                squares[at.start : at.stop] += sum_of_squares(self.direction.tile(rows, columns, operands), self.axis)
+                squares[at.start : at.stop] += sum_of_squares(self.direction.values(rows, columns, operands), self.axis)
         magnitudes = widen(operands.read(self.magnitudes, range(1), range(len(squares))))[0]
         lengths = np.sqrt(np.where(squares == 0, 1, squares))  # a vector of zeros stays one, where PEFT makes NaNs
         factors: Array = (magnitudes / lengths).astype(np.float32)

@@ -7,11 +7,13 @@ from threading import Event
 
 import numpy as np
 
+from neuron_loader import native
 from neuron_loader.checkpoint.computed.operands import Operands, held_bytes, read_from_place
 from neuron_loader.checkpoint.types import Checkpoint, Place, SourceTensor, row_major
 from neuron_loader.dtypes import NUMPY, Array, itemsize, widen
 
 TILE_ROWS, TILE_COLUMNS, TILE_ELEMENTS = 256, 2048, 128 * 1024
+FILL_COLUMNS, FILL_ELEMENTS = 4096, 512 * 1024  # a compiled kernel holds no arrays, so it takes more at a time
 _BYTES_AN_ELEMENT = 20  # of a tile's arrays that live at once, in the formula that has most
 
 
@@ -40,6 +42,15 @@ class Formula(ABC):
     @abstractmethod
     def tile(self, rows: range, columns: range, operands: Operands) -> Array:
         """The values, as a new float32 array."""
+
+    def fill(self, rows: range, columns: range, operands: Operands, target: Array) -> bool:
+        """Have a compiled kernel make the same values, rounded to the type of `target`. False if none would."""
+        return False
+
+    def values(self, rows: range, columns: range, operands: Operands) -> Array:
+        """As `tile`, by the faster way."""
+        made = np.empty((len(rows), len(columns)), np.float32)
+        return made if native.BUILT and self.fill(rows, columns, operands, made) else self.tile(rows, columns, operands)
 
     @property
     def rows_in_bulk_row(self) -> int:
@@ -127,10 +138,12 @@ def rounded_to(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     return replace(checkpoint, tensors=tensors) if moved else checkpoint
 
 
-def tiles(rows: range, columns: range) -> Iterator[tuple[range, range]]:
+def tiles(
+    rows: range, columns: range, width: int = TILE_COLUMNS, size: int = TILE_ELEMENTS
+) -> Iterator[tuple[range, range]]:
     """Cut a rectangle into pieces whose arithmetic stays in the processor's cache."""
     for down in cut(rows, TILE_ROWS):
-        for across in cut(columns, min(TILE_COLUMNS, TILE_ELEMENTS // len(down) // 128 * 128)):
+        for across in cut(columns, min(width, size // len(down) // 128 * 128)):
             yield down, across
 
 

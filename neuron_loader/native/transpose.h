@@ -1,18 +1,13 @@
-/* Transposes a matrix a cache line at a time. Optional: where this does not build, kernels.py uses NumPy.
+/* Transposes a matrix a cache line at a time.
  *
  * It needs only SSE2, which every x86-64 processor has. Memory is the limit, so wider vectors would buy little.
  */
 
-#include <Python.h>
-#include <emmintrin.h>
-#include <stdint.h>
-#include <string.h>
+#pragma once
+
+#include "matrix.h"
 
 enum { VECTOR = 16, LINE = 64 };
-
-/* Inlined with `size` known, every loop below unrolls and the vectors stay in registers. */
-#define SPECIALISED static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef struct {
     char *start;
@@ -37,7 +32,7 @@ SPECIALISED void square(Rows source, Rows target, int size) {
         UNROLLED for (int i = 0; i < n / 2; i++) interleave(rows[i], rows[i + n / 2], &riffled[2 * i], size);
         UNROLLED for (int i = 0; i < n; i++) rows[i] = riffled[i];
     }
-    UNROLLED for (int i = 0; i < n; i++) _mm_store_si128((__m128i *)from(target, i, 0, size).start, rows[i]);
+    UNROLLED for (int i = 0; i < n; i++) _mm_storeu_si128((__m128i *)from(target, i, 0, size).start, rows[i]);
 }
 
 /* A square one cache line wide. A whole, aligned line is stored past the cache, which saves reading it first. */
@@ -59,10 +54,16 @@ SPECIALISED void tile(Rows source, Rows target, int size) {
     }
 }
 
-SPECIALISED void one_by_one(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
-    for (Py_ssize_t column = 0; column < width; column++)
-        for (Py_ssize_t row = 0; row < height; row++)
-            memcpy(from(target, column, row, size).start, from(source, row, column, size).start, size);
+/* For a matrix too thin for a tile, such as a rank's share of an expert. */
+SPECIALISED void thin(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
+    const int n = Py_MIN(height, width) < VECTOR / size ? 1 : VECTOR / size;
+    for (Py_ssize_t left = 0; left < width; left += n) {
+        for (Py_ssize_t top = 0; top < height; top += n) {
+            const Py_ssize_t row = Py_MIN(top, height - n), column = Py_MIN(left, width - n);
+            const Rows in = from(source, row, column, size), out = from(target, column, row, size);
+            n == 1 ? (void)memcpy(out.start, in.start, size) : square(in, out, size);
+        }
+    }
 }
 
 /* The processor cannot foresee so many rows at once. A prefetch past the end of the matrix does no harm. */
@@ -71,10 +72,10 @@ SPECIALISED void prefetch_tile(Rows source, int size) {
 }
 
 /* The last tile of a row or a column steps back to fit, and so writes some elements a second time. */
-SPECIALISED void matrix(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
+SPECIALISED void tiles(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
     const int n = LINE / size;
     if (height < n || width < n) {
-        one_by_one(source, target, height, width, size);
+        thin(source, target, height, width, size);
         return;
     }
     for (Py_ssize_t top = 0; top < height; top += n) {
@@ -84,39 +85,11 @@ SPECIALISED void matrix(Rows source, Rows target, Py_ssize_t height, Py_ssize_t 
             tile(from(source, row, column, size), from(target, column, row, size), size);
         }
     }
-    _mm_sfence(); /* the disk and other threads must see those stores */
 }
 
-static int has_rows(const Py_buffer *view) {
-    return view->ndim == 2 && (view->shape[1] < 2 || view->strides[1] == view->itemsize);
+/* `height` rows of `width` elements become `width` rows. */
+static void transpose(Rows source, Rows target, Py_ssize_t height, Py_ssize_t width, int size) {
+    if (size == 1) tiles(source, target, height, width, 1);
+    if (size == 2) tiles(source, target, height, width, 2);
+    if (size == 4) tiles(source, target, height, width, 4);
 }
-
-static PyObject *transpose(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *from_object, *to_object, *result = NULL;
-    Py_buffer in = {0}, out = {0};
-    if (!PyArg_ParseTuple(arguments, "OO", &from_object, &to_object) ||
-        PyObject_GetBuffer(from_object, &in, PyBUF_STRIDED_RO) || PyObject_GetBuffer(to_object, &out, PyBUF_STRIDED))
-        goto done;
-    const Py_ssize_t size = in.itemsize;
-    if (!has_rows(&in) || !has_rows(&out) || in.shape[0] != out.shape[1] || in.shape[1] != out.shape[0] ||
-        size != out.itemsize || (size != 1 && size != 2 && size != 4)) {
-        PyErr_SetString(PyExc_ValueError, "the target is not the source's transpose, in rows of 1, 2 or 4 byte elements");
-        goto done;
-    }
-    const Rows source = {in.buf, in.strides[0]}, target = {out.buf, out.strides[0]};
-    Py_BEGIN_ALLOW_THREADS
-    if (size == 1) matrix(source, target, in.shape[0], in.shape[1], 1);
-    if (size == 2) matrix(source, target, in.shape[0], in.shape[1], 2);
-    if (size == 4) matrix(source, target, in.shape[0], in.shape[1], 4);
-    Py_END_ALLOW_THREADS
-    result = Py_NewRef(Py_None);
-done:
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    return result;
-}
-
-static PyMethodDef methods[] = {{"transpose", transpose, METH_VARARGS, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,39 @@
+"""Each kernel fills `target`, which may be a transposed view, and returns whether it did.
+
+It declines where the processor, a type or the strides do not suit it, and where a result is not finite or does not fit.
+The caller then has NumPy do the same work, so NaNs and overflow are dealt with in one place.
+"""
+
+from neuron_loader.dtypes import Array
+
+HAS_AVX2: bool
+"""Without it, every kernel but `transpose` declines."""
+
+def transpose(source: Array, target: Array, /) -> bool:
+    """Copy a matrix that lies by rows to one that lies by columns."""
+
+def cast(source: Array, target: Array, /) -> bool: ...
+def quantize(source: Array, factors: Array, multiply: bool, rounded_to: str | None, target: Array, /) -> bool:
+    """`source`, perhaps rounded to F16 or BF16, divided or multiplied by `factors`, which have its shape."""
+
+def largest(source: Array, axis: int, target: Array, /) -> bool:
+    """Raise `target`, a float32 vector, to the largest magnitude at each index along `axis`."""
+
+def expand(
+    codes: tuple[Array, bytes, int, int, int],
+    table: Array | None,
+    scales: Array,
+    zeros: Array | None,
+    blocks: tuple[Array, Array],
+    target: Array,
+    /,
+) -> bool:
+    """(code - zero) * scale, or with a `table` of 16 values, (table[code] - zero) * scale.
+
+    `codes` are the words, the order of their fields, the axis along which they are packed, the field at which the
+    first row lies if that axis is 0, and an offset to take from each field. `blocks` give, in int32, the row of
+    `scales` and `zeros` for each row, and their column for each column.
+    """
+
+def add_low_rank(base: Array, left: Array, right: Array, bits: int, target: Array, /) -> bool:
+    """base + left @ right, where `left` is on its grid and each column of `right` is yet to be put on one of `bits`."""
