@@ -32,7 +32,7 @@ _HONOURED: dict[str, tuple[type, ...]] = {
     "ensure_weight_tying": (bool,),
 }
 _HARMLESS = (
-    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),  # records, and training
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "merge_weights"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),  # init_lora_weights decides
     *("megatron_core", "qalora_group_size"),  # read only if megatron_config or use_qalora is set
     "fan_in_fan_out",  # PEFT goes by the kind of layer, as we do
@@ -41,7 +41,7 @@ _HARMLESS = (
 _CHOICES: dict[str, tuple[object, ...]] = {
     "task_type": (None, "CAUSAL_LM", "FEATURE_EXTRACTION"),
     # The others, such as PiSSA and LoftQ, change the base model's weights, and the file does not say to what.
-    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal", "nora"),
 }
 
 
@@ -74,7 +74,7 @@ class AdapterConfig:
         return self._for(module, "alpha_pattern", "lora_alpha") / (rank**0.5 if self.fields.get("use_rslora") else rank)
 
     def targets(self, module: str) -> bool | None:
-        """Whether PEFT would put factors on a layer of this name. None where that depends on the layer's class."""
+        """Whether PEFT would put factors on a layer of this name. None where the name does not say."""
         wanted = self.fields.get("target_modules", "all-linear")
         if _names(self.fields.get("exclude_modules", []), module) or self.saves(module):
             return False
@@ -85,8 +85,9 @@ class AdapterConfig:
         layers = _listed(self.fields.get("layers_to_transform", []))
         if not layers or isinstance(wanted, str) or module in wanted:
             return True
-        index = re.search(r"\.(\d+)\.", module)
-        return index is not None and int(index[1]) in layers
+        # An expert has two numbers, and which one counts depends on layers_pattern and on PEFT's release.
+        chosen = {int(index) in layers for index in re.findall(r"\.(\d+)(?=\.)", module)}
+        return None if len(chosen) > 1 else True in chosen
 
     def saves(self, module: str) -> bool:
         """Whether the adapter has a trained copy of its own of this module, or of one that holds it."""
@@ -121,7 +122,7 @@ def _is_off(field: str, value: object) -> bool:
 
 def _remedy(field: str) -> str:
     if field == "init_lora_weights":
-        return f"That start changes the base model's weights. {_MERGE_ELSEWHERE}"
+        return f"That start may change the base model's weights. {_MERGE_ELSEWHERE}"
     return "Use an adapter for a causal language model." if field == "task_type" else _MERGE_ELSEWHERE
 
 

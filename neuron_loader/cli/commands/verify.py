@@ -12,16 +12,16 @@ from neuron_loader.units import format_size, parse_size
 @click.command("verify", short_help="Check every checksum of a prepared folder.")
 @click.argument("folder", metavar="DIR")
 @click.option("--source", metavar="MODEL", help="Also convert this checkpoint again, without writing, and compare.")
-@flags("revision", "max_memory")
+@flags("revision", "adapter", "max_memory")
 @reporting
-def command(output: Output, folder: str, source: str | None, revision: str | None, max_memory: str | None) -> int:
+def command(output: Output, folder: str, source: str | None, max_memory: str | None, **of_source: str | None) -> int:
     """Check every checksum of the prepared folder DIR, and name any damaged file and tensor."""
     from neuron_loader.api.verify import VerificationError, verify
     from neuron_loader.stream.budget import Budget
 
     budget = Budget(parse_size(max_memory or DEFAULT_MAX_MEMORY, "--max-memory"))
     try:
-        result = verify(folder, source, revision=revision, max_memory=budget, progress=output.progress)
+        result = verify(folder, source, max_memory=budget, progress=output.progress, **of_source)
     except VerificationError as error:
         output.say(f"error: {error}")
         output.result(error.result.to_json())

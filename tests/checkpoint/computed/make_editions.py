@@ -28,8 +28,15 @@ def llama(dtype):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
 
 
+def gpt2(dtype):
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_inner": 64, "n_head": 4, "n_layer": 1, "n_positions": 16, "vocab_size": 16}
+    config = transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=1)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
+
+
 def linears(model):
-    return [(name, module) for name, module in model.named_modules() if name.endswith("_proj")]
+    return [(name, module) for name, module in model.named_modules() if name.endswith(("_proj", "c_attn", "c_fc"))]
 
 
 def calibrate(model):
@@ -168,17 +175,20 @@ def awq(folder):
     write(model, folder, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True})
 
 
-def bitsandbytes(folder, **settings):
+def bitsandbytes(folder, family=llama, **settings):
     from bitsandbytes.functional import dequantize_4bit
 
-    llama(torch.bfloat16).save_pretrained(folder / "plain")
+    family(torch.bfloat16).save_pretrained(folder / "plain")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
-    model = transformers.LlamaForCausalLM.from_pretrained(folder / "plain", quantization_config=config, dtype="auto")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder / "plain", quantization_config=config, dtype="auto"
+    )
     shutil.rmtree(folder / "plain")
     model.save_pretrained(folder)
     for name, module in linears(model):
         module.weight.quant_state.dtype = torch.float32
-        yield name, dequantize_4bit(module.weight.data, module.weight.quant_state)
+        weight = dequantize_4bit(module.weight.data, module.weight.quant_state)
+        yield name, weight.T if family is gpt2 else weight  # its layers have become linear ones, which are [out, in]
 
 
 def compressed(*schemes, **rest):
@@ -199,8 +209,10 @@ MAKERS = {
     "compressed-int4-zeros": compressed(INT4 | {"symmetric": False}),
     "gptq-act-order": partial(gptq, bits=4, group_size=GROUP, desc_act=True, sym=False),
     "gptq-8": partial(gptq, bits=8, group_size=-1, desc_act=False, sym=True),
+    "gptq-2": partial(gptq, bits=2, group_size=GROUP, desc_act=False, sym=True),
     "awq": awq,
     "nf4-nested": partial(bitsandbytes, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
+    "nf4-gpt2": partial(bitsandbytes, family=gpt2, bnb_4bit_quant_type="nf4"),
     "fp4-in-bf16": partial(bitsandbytes, bnb_4bit_quant_type="fp4", bnb_4bit_quant_storage="bfloat16"),
 }
 

@@ -39,7 +39,7 @@ def bent(name, folder, tensors=None, **description):
 def assert_expands_as(folder, name):
     expected = json.loads((EDITIONS / name / "expanded.json").read_text())
     _, tensors = computed(folder)
-    assert len(expected) == 7
+    assert len(expected) == (4 if "gpt2" in name else 7)
     assert {name: digest(tensors[name]) for name in expected} == expected
 
 
@@ -51,7 +51,10 @@ def test_every_value_is_the_librarys_own(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_edition_is_prepared_as_its_expansion_is(name, tmp_path):
     index = NAMES.index(name)  # between them, the editions meet every pairing
-    dtype, keywords = ("bf16", "f16", "f32")[index % 3], {"layout": ("tnx", "nxdi")[index % 2]}
+    dtype, keywords = (
+        ("bf16", "f16", "f32")[index % 3],
+        {"layout": "nxdi" if index % 2 and "gpt2" not in name else "tnx"},
+    )
     plain = saved_plain(EDITIONS / name, tmp_path / "plain", dtype.upper())
     for quantize, geometry in ((None, SMALL), ("s8", None)):
         with using(geometry):
