@@ -14,7 +14,7 @@ from neuron_loader.host.files import free_disk
 from neuron_loader.plans.outputs import Piece, Plan, header, offsets
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.disk import sync, write_synced
-from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
+from neuron_loader.store.journal import Reached, extend_journal, read_journal, start_journal
 from neuron_loader.store.manifest import CONFIG, FileRecord, checksum, hash_range, size_fault
 from neuron_loader.store.publish import NEW
 from neuron_loader.stream import linux
@@ -61,7 +61,7 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
     writer, unrecorded, recorded = Writer(), {}, done
     with closing(execute(plan, geometry, work, writer, lambda at: (folder / at.file, starts[at]), begun)) as advances:
         for piece, rows, checksums[piece], nbytes in advances:
-            unrecorded[piece] = Entry(piece.file, piece.key, rows, checksums[piece])
+            unrecorded[piece] = Reached(piece.file, piece.key, rows, checksums[piece])
             done += nbytes
             if done - recorded >= JOURNAL_EVERY:
                 writer.sync()
@@ -93,7 +93,7 @@ def require_unchanged(checkpoint: Checkpoint) -> None:
 
 
 def _resume(
-    entries: Mapping[tuple[str, str], Entry], folder: Path, starts: Mapping[Piece, int]
+    entries: Mapping[tuple[str, str], Reached], folder: Path, starts: Mapping[Piece, int]
 ) -> tuple[dict[Piece, str], dict[Piece, Begun]]:
     checksums, begun = {}, {}
     for piece, start in starts.items():

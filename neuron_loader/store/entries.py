@@ -19,7 +19,7 @@ from neuron_loader.events import Progress, note, warn
 from neuron_loader.paths import key_of, mark_used
 from neuron_loader.store.disk import files_under, link_or_copy, remove, sync, write_synced
 from neuron_loader.store.locks import in_use, try_claim
-from neuron_loader.store.manifest import FileRecord, file_record, file_records, size_fault
+from neuron_loader.store.manifest import WEIGHTS, FileRecord, file_record, file_records, size_fault
 from neuron_loader.store.publish import NEW
 from neuron_loader.store.records import NewerFormatError, decoding, is_plain_name, read_record, typed
 from neuron_loader.store.staging import staging
@@ -188,7 +188,9 @@ def put_entry(new: Path, path: Path) -> None:
     if path.is_file():
         raise NeuronLoaderError(f"{path} is in the way, and neuron-loader did not make it.", "Move it.")
     for file in files_under(path):
-        if file.is_file() and not (kept := new / file.relative_to(path)).exists():
-            link_or_copy(file, kept)
+        name = file.relative_to(path)
+        is_second_copy = name.match(f"{WEIGHTS}/*.safetensors")  # the link to them was followed
+        if file.is_file() and not is_second_copy and not (new / name).exists():
+            link_or_copy(file, new / name)
     remove(path)
     new.rename(path)

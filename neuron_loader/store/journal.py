@@ -9,7 +9,7 @@ from typing import NamedTuple
 from neuron_loader.store.manifest import checksum
 
 
-class Entry(NamedTuple):
+class Reached(NamedTuple):
     """The first `rows` rows of a tensor are written, and have this checksum."""
 
     file: str
@@ -18,18 +18,18 @@ class Entry(NamedTuple):
     checksum: str
 
 
-def read_journal(path: Path, job: str) -> dict[tuple[str, str], Entry] | None:
+def read_journal(path: Path, job: str) -> dict[tuple[str, str], Reached] | None:
     """The latest entry for each tensor, or None if there is no journal of this job. A torn line is skipped."""
     if not path.exists():
         return None
-    entries: dict[tuple[str, str], Entry] = {}
+    entries: dict[tuple[str, str], Reached] = {}
     with path.open("rb") as file:
         if file.readline().strip() != job.encode():
             return None
         for line in file:
             digest, _, body = line.strip().partition(b" ")
             if body and digest == checksum(body).encode():
-                entries |= {(entry[0], entry[1]): Entry(*entry) for entry in json.loads(body)}
+                entries |= {(entry[0], entry[1]): Reached(*entry) for entry in json.loads(body)}
     return entries
 
 
@@ -37,7 +37,7 @@ def start_journal(path: Path, job: str) -> None:
     path.write_text(job)
 
 
-def extend_journal(path: Path, entries: Iterable[Entry]) -> None:
+def extend_journal(path: Path, entries: Iterable[Reached]) -> None:
     body = json.dumps(list(entries)).encode()
     with path.open("ab") as file:
         file.write(b"\n" + checksum(body).encode() + b" " + body)

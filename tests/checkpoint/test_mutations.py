@@ -15,7 +15,7 @@ from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.companions import contents
 from neuron_loader.reference.text import as_chat, end_tokens
 from neuron_loader.request.resolve import resolve
-from neuron_loader.store.journal import Entry, extend_journal, read_journal, start_journal
+from neuron_loader.store.journal import Reached, extend_journal, read_journal, start_journal
 from neuron_loader.store.manifest import open_folder
 from neuron_loader.units import parse_size
 from tests.checkpoint.tokenizer_saves import SAVES, TEMPLATE
@@ -186,7 +186,7 @@ def test_archives(tmp_path):
 
 
 def test_journal(tmp_path):
-    path, entries = tmp_path / "journal", [Entry("file", f"key{index}", index, "00") for index in range(5)]
+    path, entries = tmp_path / "journal", [Reached("file", f"key{index}", index, "00") for index in range(5)]
     start_journal(path, "job")
     for entry in entries:
         extend_journal(path, [entry])

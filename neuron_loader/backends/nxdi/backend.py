@@ -112,7 +112,7 @@ class Nxdi(Backend):
     def load(self, request: Request) -> Any:
         from neuron_loader.backends.nxdi.load import load_model
 
-        return load_model(request.folder, request.settings, self.compile(request).path)
+        return load_model(request.folder, request.settings, self.compile(request).path, request.progress)
 
     def reference(self, folder: Folder, recipe: Recipe) -> Model:
         from neuron_loader.backends.nxdi.reference import assemble
