@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -110,3 +111,25 @@ def test_a_folder_from_before_licences_and_respelling_is_a_hit_that_verifies(tmp
     (folder / "tokenizer_config.json").unlink()
     assert prepare(source).cached
     assert not companions.needs_transformers_5(folder)
+
+
+def test_a_tokenizer_from_elsewhere_replaces_the_model_s_own(tmp_path):
+    own = {"tokenizer.model": b"old", "chat_template.jinja": b"old", "generation_config.json": b'{"top_k": 1}'}
+    other = shutil.copytree(tokenizer_saves.SAVES / "llama", tmp_path / "other")
+    (other / "generation_config.json").write_text("{}")
+    source = with_files(tmp_path / "source", own)
+    folder = prepare(source, tokenizer=other).path
+    files = contents(folder)
+    assert files["tokenizer.json"] == (other / "tokenizer.json").read_bytes()
+    assert {name: files.get(name) for name in own} == dict.fromkeys(own) | {"generation_config.json": b'{"top_k": 1}'}
+    assert neuron_loader.generate(folder, "a cab", max_new_tokens=2).token_ids
+    assert neuron_loader.verify(folder, source).ok
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        prepare(source, tokenizer=save(tmp_path / "bare"))
+
+
+def test_with_no_tokenizer_we_warn_and_suggest_no_generate(tmp_path):
+    command = [sys.executable, "-m", "neuron_loader", save(tmp_path), "--compile", "skip", "--for-vllm", "none"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "--tokenizer" in said
+    assert "neuron-prep generate" not in said
