@@ -31,7 +31,12 @@ from tests.doubles import nxd
 
 HOST_MEMORY = 15.3 * GiB
 LLAMA, MIXTRAL = SHAPES["llama-3-8b"], SHAPES["mixtral-8x7b"]
-LLAMA_70B = LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80}
+LLAMA_70B = LLAMA | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 80,
+}
 # What vLLM asks for, which comes to ten buckets.
 KEYWORDS = {
     "tp_degree": 2,
