@@ -1,11 +1,13 @@
 """Loads a prepared folder into transformers-neuronx: fills a weightless model with its tensors, one by one."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from neuron_loader.backends.tnx.compile import gathered, publish_set
 from neuron_loader.backends.tnx.trace import graphs_of
 from neuron_loader.compiling.sets import Request, can_add_sets
-from neuron_loader.errors import ToolchainError
+from neuron_loader.errors import InputError, ToolchainError
 
 
 def load_model(request: Request) -> Any:
@@ -28,4 +30,24 @@ def load_model(request: Request) -> Any:
             publish_set(neffs, request)
     upload(model, binding, request.progress)
     model.setup()
+    if request.settings.vllm:
+        model.sample = _explaining(model.sample, request)
     return model
+
+
+def _explaining(sample: Callable[..., Any], request: Request) -> Callable[..., Any]:
+    """`sample`, for graphs that vLLM drives. Called the usual way, the library's fails with no hint of why."""
+
+    @wraps(sample)
+    def explained(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return sample(*arguments, **keywords)
+        except Exception as error:
+            raise InputError(
+                f"sample failed ({error!r}). These graphs are for vLLM {request.settings.vllm}, which takes one step "
+                "at a time with model(input_ids, cache_ids, seq_ids).",
+                f"To sample, use neuron_loader.load({str(request.folder.path)!r}, for_vllm='none', max_num_seqs=1), "
+                "which compiles other graphs for the same weights.",
+            ) from error
+
+    return explained

@@ -13,7 +13,8 @@ from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxd
 from tests.doubles.vllm import platform_paths
-from tests.reference.models import SMOLLM, downloaded, from_pretrained, greedy
+from tests.reference.models import downloaded, from_pretrained, greedy
+from tests.support.downloads import SMOLLM
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
 

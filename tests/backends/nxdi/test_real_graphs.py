@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from neuron_loader import NeuronLoaderError, compile, prepare
+from neuron_loader import InputError, NeuronLoaderError, compile, prepare
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
-from tests.reference.models import from_pretrained, logits_of, random_checkpoint
+from tests.reference.models import from_pretrained, greedy, logits_of, random_checkpoint
 
 ABSENT = nxd.absent(real.PACKAGE)
 pytestmark = [pytest.mark.real_library, pytest.mark.skipif(ABSENT is not None, reason=str(ABSENT))]
@@ -85,6 +85,22 @@ def test_a_tied_model_with_llama_3_rope_and_heads_that_do_not_divide(tmp_path, c
 
 def test_a_mistral_with_heads_of_another_size(tmp_path, check):
     check(*prepared(tmp_path, "mistral", {"head_dim": 12}))
+
+
+@pytest.mark.parametrize("for_vllm", ["none", "0.11.0"])
+def test_sample_gives_transformers_tokens_and_stops_at_the_end_token(tmp_path, device, for_vllm):
+    random_checkpoint(tmp_path / "first", "llama", vocab_size=528, eos_token_id=None)
+    prompts = [TOKENS[:4], TOKENS[4:8]]
+    first, second = (greedy(from_pretrained(tmp_path / "first"), prompt, 6) for prompt in prompts)
+    end = first[2]
+    assert end not in first[:2] + second
+
+    folder, _ = prepared(tmp_path, "llama", {"eos_token_id": end}, max_num_seqs=3, for_vllm=for_vllm)
+    device(real.compile_here, folder)
+    assert device(real.sample, folder, prompts, 10) == [prompts[0] + first[:2] + [end] * 4, prompts[1] + second]
+    assert device(real.sample, folder, prompts[:1], 10) == [prompts[0] + first[:3]]
+    with pytest.raises(InputError, match="33 tokens in all"):
+        device(real.sample, folder, prompts, 33)
 
 
 def test_a_failed_compile_is_tried_again_with_the_users_flags(tmp_path, device, monkeypatch):

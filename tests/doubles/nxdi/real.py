@@ -111,6 +111,12 @@ def run_graphs(folder, token_ids, prompt_length, **options):
     return answers
 
 
+def sample(folder, prompts, length):
+    import torch
+
+    return neuron_loader.load(folder).sample(torch.tensor(prompts), length, top_k=1).tolist()
+
+
 if __name__ == "__main__":
     replace_device_packages()
     function, jobs = globals()[sys.argv[1]], Path(sys.argv[2])
