@@ -5,19 +5,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.mends import mends
 from neuron_loader.errors import InputError, ToolchainError
 from neuron_loader.settings import TORCH_DTYPES, Settings
 from neuron_loader.store.manifest import Folder
 
-_CLASSES = {
-    "llama": "NeuronLlamaForCausalLM",
-    "mistral": "NeuronMistralForCausalLM",
-    "mixtral": "NeuronMixtralForCausalLM",
-    "qwen2": "NeuronQwen2ForCausalLM",
-    "qwen3": "NeuronQwen3ForCausalLM",
-    "qwen3_moe": "NeuronQwen3MoeForCausalLM",
-}
 _STORAGE_KEYWORDS = (
     "fused_qkv",
     "vocab_parallel",
@@ -71,7 +64,7 @@ def model_class(config: dict[str, Any]) -> Any:
     family = config["model_type"]
     package = f"neuronx_distributed_inference.models.{family}"
     try:
-        return getattr(import_module(f"{package}.modeling_{family}"), _CLASSES[family])
+        return getattr(import_module(f"{package}.modeling_{family}"), SUPPORTED[family].library_class)
     except ImportError as error:
         if error.name != package or family != "mistral":
             raise ToolchainError(
