@@ -110,8 +110,8 @@ class Cluster:
 
 
 @contextmanager
-def connected(address: str, toolchain: Toolchain) -> Iterator[Cluster]:
-    """The cluster at `address`, once each of its workers is known to have this toolchain."""
+def connected(address: str, versions: Mapping[str, str]) -> Iterator[Cluster]:
+    """The cluster at `address`, once each of its workers is known to have these packages."""
     try:
         ray = import_module("ray")
     except ImportError as error:
@@ -124,7 +124,7 @@ def connected(address: str, toolchain: Toolchain) -> Iterator[Cluster]:
         memory = {name: int(has.get("memory", 0)) for name, has in nodes.items() if has.get("CPU", 0) >= 1}
         if not memory:
             raise InputError(f"The Ray cluster at {address} has no node with a CPU.", "Start a worker, and try again.")
-        versions = {**toolchain.versions, "neuron-loader": str(installed_version("neuron-loader"))}
+        versions = {**versions, "neuron-loader": str(installed_version("neuron-loader"))}
         cluster = Cluster(ray, versions, max(memory.values()))
         cluster.require_same_versions(list(memory))
         yield cluster

@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.compiling.cluster import Cluster, connected
-from neuron_loader.compiling.flags import compiler_options as compiler_options
-from neuron_loader.compiling.flags import joined
+from neuron_loader.compiling.flags import compiler_options, joined
 from neuron_loader.compiling.parallel import Share, all_at_once, allowance, side_by_side, usable_cores
 from neuron_loader.compiling.sets import Request
-from neuron_loader.compiling.supervisor import Job, run_watched
+from neuron_loader.compiling.supervisor import Job, default_limit, run_watched
 from neuron_loader.compiling.toolchain import COMPILER, Toolchain
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import note
@@ -68,12 +67,12 @@ def compile_missing(graphs: Sequence[Graph], request: Request) -> dict[str, Usag
         return {}
     peak = _measured_peak(missing[0], request)
     if request.ray:
-        with connected(request.ray, request.toolchain) as cluster:
+        with connected(request.ray, request.toolchain.versions) as cluster:
             works = [(graph.name, partial(_compile, graph, request, cluster, peak)) for graph in missing]
             usages = all_at_once(works, request.progress)
     else:
         works = [(graph.name, partial(_compile, graph, request, None, peak)) for graph in missing]
-        usages = side_by_side(works, request.memory_for_all, usable_cores(), peak, request.progress)
+        usages = side_by_side(works, request.memory or default_limit(), usable_cores(), peak, request.progress)
     return {graph.file_name: usage for graph, usage in zip(missing, usages, strict=True) if usage.seconds}
 
 

@@ -3,13 +3,10 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-
-import psutil
 
 from neuron_loader.compiling.supervisor import CompilerMemoryError
 from neuron_loader.events import Event, Progress, note
@@ -20,7 +17,6 @@ UNMEASURED = 16 * GiB
 """What a compiler is allowed until one has been measured. Public logs suggest that an 8B graph takes no more."""
 
 _HEADROOM = 1.25
-_POLL_SECONDS = 0.1
 _STOP_SECONDS = 10
 
 
@@ -84,53 +80,6 @@ def all_at_once(works: Sequence[tuple[str, Work]], progress: Progress | None) ->
             if isinstance(outcome := threads.next_ended()[2], BaseException):
                 raise outcome
     return threads.usages()
-
-
-class Turns:
-    """The same rule for a library that starts compilers from its own threads, all within one watched job.
-
-    `crowded` is called when two first run together, so that whoever watches knows to try a stopped job with one core.
-    """
-
-    def __init__(self, memory: int, cores: int, crowded: Callable[[], object]) -> None:
-        self._memory, self._cores, self._crowded = memory, cores, crowded
-        self._running = self._peak = 0
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(self._has_room)
-            self._running += 1
-            if self._running > 1:
-                self._crowded()
-        ended = threading.Event()
-        try:
-            with ThreadPoolExecutor(1) as pool:
-                peak = pool.submit(self._peak_until, ended)
-                try:
-                    yield
-                finally:
-                    ended.set()
-            self._peak = max(self._peak, peak.result())
-        finally:
-            with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
-
-    def _has_room(self) -> bool:
-        free = self._memory - psutil.Process().memory_info().rss
-        return self._running < max(1, min(self._cores, free // allowance(self._peak)))
-
-    @staticmethod
-    def _peak_until(ended: threading.Event) -> int:
-        """Of the largest compiler, with its children."""
-        peak = 0
-        while not ended.wait(_POLL_SECONDS):
-            for compiler in psutil.Process().children():
-                with suppress(psutil.Error):  # it has just ended
-                    peak = max(peak, sum(each.memory_info().rss for each in (compiler, *compiler.children(True))))
-        return peak
 
 
 class _Threads:

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.compiling.misses import explain_miss
-from neuron_loader.compiling.supervisor import memory_margin
 from neuron_loader.compiling.toolchain import Toolchain
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress, note
-from neuron_loader.host.memory import available_memory
 from neuron_loader.paths import graphs_dir, key_of, weights_dir
 from neuron_loader.settings import Settings
 from neuron_loader.store.entries import Entry, Usage, link_or_copy, list_entries, obtain
@@ -41,12 +39,6 @@ class Request:
     def model_facts(self) -> dict[str, Any]:
         """What tells one model's graphs from another's, and is the same for a fine-tune."""
         return {name: value for name, value in self.folder.config.items() if name in _MODEL_FIELDS}
-
-    @property
-    def memory_for_all(self) -> int:
-        """What compilers on this host have among them."""
-        available = available_memory()
-        return self.memory or available - memory_margin(available)
 
     def announce_miss(self, name: str, facts: dict[str, Any], made_for: dict[str, Any] | None = None) -> None:
         """Say why `name` has to be compiled, or refuse to."""

@@ -74,18 +74,21 @@ class Job:
     """For a job in a thread, which no Ctrl-C reaches."""
 
 
-def memory_margin(available: int) -> int:
-    """What is left for other programs, where no limit is given."""
+def default_limit() -> int:
+    """What is available, less a margin for other programs."""
+    available = available_memory()
+    return available - _margin(available)
+
+
+def _margin(available: int) -> int:
     return min(max(_LEAST_MARGIN, available // 20), available // 2)
 
 
 def run_watched(command: Sequence[str], job: Job) -> Usage:
     """Run `command` to a successful end, or raise an error that quotes it and names its log."""
-    available = available_memory()
-    margin = memory_margin(available)
-    limit = job.memory or available - margin
+    limit = job.memory or default_limit()
     # Other programs may grow meanwhile. Whoever gives a limit may be counting on swap, so theirs stands alone.
-    reserve = 0 if job.memory else margin // 2
+    reserve = 0 if job.memory else _margin(available_memory()) // 2
     output = job.scratch / "output.log"
     began = time.monotonic()
     with output.open("wb") as log:

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -6,7 +9,8 @@ import pytest
 
 from neuron_loader.compiling.compiler import Graph
 from neuron_loader.compiling.parallel import side_by_side
-from neuron_loader.compiling.supervisor import CompilerMemoryError
+from neuron_loader.compiling.supervisor import CompilerMemoryError, Job
+from neuron_loader.compiling.turns import Turns, call_with_room
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.store.entries import Usage
 from neuron_loader.units import GiB, MiB
@@ -89,3 +93,27 @@ def test_a_failure_among_several_is_reported_and_not_kept(ask, two_cores, monkey
         make_set(large, *GRAPHS)
     monkeypatch.delenv("NEURON_DOUBLE_COMPILER")
     assert [graph.cached for graph in make_set(large, *GRAPHS).graphs] == [False] * 3
+
+
+def library_job(log, megabytes, room):
+    """Starts three compilers from threads, as NxD does. The first is small, and so misleads."""
+    turns = Turns(room)
+
+    def compile_one(size):
+        with turns.turn():
+            script = f"import time; hoard = b'x' * ({size} << 20); time.sleep({0.3 if size == 1 else 1.5})"
+            subprocess.run([sys.executable, "-S", "-c", script], check=True)
+
+    with log.open("a") as file:
+        print(room.cores, file=file)
+    compile_one(1)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile_one, [megabytes] * 2))
+
+
+@pytest.mark.parametrize(("megabytes", "cores"), [(1, ["2"]), (250, ["2", "1"])])
+def test_a_librarys_compilers_run_together_and_in_turn_if_that_is_too_much(tmp_path, monkeypatch, megabytes, cores):
+    monkeypatch.setattr("neuron_loader.compiling.turns.usable_cores", lambda: 2)
+    (scratch := tmp_path / "scratch").mkdir()
+    call_with_room(library_job, (tmp_path / "log", megabytes), Job("Compiling", scratch, 480 * MiB, compiles=True))
+    assert (tmp_path / "log").read_text().split() == cores and (scratch / "crowded").exists() == (cores == ["2"])

@@ -1,4 +1,4 @@
-"""Runs NxD's compilers one at a time, and keeps each graph that they finish until the whole model is saved.
+"""Runs only as many of NxD's compilers as there is room for, and keeps each graph until the model is saved.
 
 NxD starts a compiler for every bucket at once, and has no setting for it. The SDK's own cache would keep finished
 graphs too, but it also remembers failures, and would hold a stopped compile against the next try.
@@ -6,16 +6,14 @@ graphs too, but it also remembers failures, and would hold a stopped compile aga
 
 import hashlib
 import re
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from neuron_loader.store.disk import remove
-from neuron_loader.store.entries import obtain
-from neuron_loader.store.locks import try_claim
+from neuron_loader.compiling.turns import Room, Turns
+from neuron_loader.store.entries import obtain, remove_entry
 
 # The SDK's functions, and the files that hold what each returns.
 _RESULTS = {"neuron_xla_compile": ("graph.neff",), "neuron_xla_wlo_compile": ("graph.neff", "wrapped_neff.hlo")}
@@ -24,14 +22,14 @@ _LOG_FLAG = re.compile(r" --logfile=.*/log-neuron-cc\.txt")
 
 
 @contextmanager
-def resumable_compilers(cache: Path, name: str, toolchain: Mapping[str, Any]) -> Iterator[None]:
+def resumable_compilers(cache: Path, name: str, toolchain: Mapping[str, Any], room: Room) -> Iterator[None]:
     """Finished graphs wait in `cache`, as parts of `name`, until the block succeeds.
 
     `toolchain` holds whatever decides a NEFF besides its graph, flags and target.
     """
     from neuronx_distributed.trace import model_builder
 
-    turn = threading.Lock()
+    turns = Turns(room)
     finished: list[Path] = []
     failures: list[Exception] = []
 
@@ -49,7 +47,7 @@ def resumable_compilers(cache: Path, name: str, toolchain: Mapping[str, Any]) ->
                 for file, content in zip(files, result if files[1:] else [result], strict=True):
                     (new / file).write_bytes(content or b"")
 
-            with turn:
+            with turns.turn():
                 if failures:  # or the error would have to wait for every other bucket
                     raise failures[0]
                 try:
@@ -69,6 +67,4 @@ def resumable_compilers(cache: Path, name: str, toolchain: Mapping[str, Any]) ->
                 patches.enter_context(patch.object(model_builder, function, resumable(original, files)))
         yield
     for path in dict.fromkeys(finished):
-        with try_claim(path) as claimed:
-            if claimed:
-                remove(path)
+        remove_entry(path)

@@ -3,6 +3,8 @@
 import re
 import shlex
 
+from neuron_loader.compiling.flags import HLO_OPTIONS, joined
+
 _LEVEL = re.compile(r"(?<!\S)(?:-O|--optlevel)[= ]?(\d)(?!\S)")
 
 
@@ -12,4 +14,5 @@ def with_user_flags(library: str, user: str) -> str:
         # NxD adds -O1 of its own unless it finds this spelling.
         library, user = _LEVEL.sub("", library), f"{_LEVEL.sub('', user)} -O{levels[-1]}"
     repeated = {"=".join(pair) for pair in re.findall(r"(--[\w-]+)[= ](\w+)(?!\S)", library)}
-    return f"{library} {shlex.join(word for word in shlex.split(user) if word not in repeated)}"
+    flags = f"{library} {shlex.join(word for word in shlex.split(user) if word not in repeated)}"
+    return joined(shlex.split(flags)) if HLO_OPTIONS in user else flags

@@ -9,7 +9,9 @@ from neuron_loader.backends.nxd.compilers import resumable_compilers
 from neuron_loader.backends.nxd.flags import with_user_flags
 from neuron_loader.backends.nxd.weightless import weightless_tracing
 from neuron_loader.backends.nxdi.application import build
+from neuron_loader.backends.nxdi.keys import KEYED_VARIABLES
 from neuron_loader.backends.nxdi.signature import Signature
+from neuron_loader.compiling.turns import Room
 
 # The first would make the graphs expect rewritten rank files, and the second would trace for the CPU.
 _HARMFUL_VARIABLES = ("NXD_LAYOUT_TRANSFORMATION_OPTIONS", "NXD_CPU_MODE")
@@ -37,14 +39,17 @@ def describe(config_folder: Path, keywords: dict[str, Any], out: Path) -> Signat
     }
 
 
-def compile_model(name: str, facts: dict[str, Any], cache: Path, out: Path) -> None:
+def compile_model(name: str, facts: dict[str, Any], cache: Path, out: Path, room: Room) -> None:
     """Trace and compile every graph into `out`/model.pt. It sees only the `facts` that the file's key covers."""
+    for variable in KEYED_VARIABLES:  # on another machine they may be set otherwise
+        os.environ.pop(variable, None)
+    os.environ.update(facts["environment"])
     out.mkdir()
     (out / "config.json").write_text(json.dumps(facts["model"]))
     model = _model(out, facts["neuron_config"])
     for submodel in model.models:
         submodel.compiler_args = with_user_flags(submodel.compiler_args, facts["compiler_flags"])
-    with weightless_tracing(), resumable_compilers(cache, name, facts["versions"]):
+    with weightless_tracing(), resumable_compilers(cache, name, facts["versions"], room):
         model.compile(str(out))
 
 

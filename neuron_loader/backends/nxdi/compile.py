@@ -6,20 +6,35 @@ load: that file, NxDI's neuron_config.json, the list of weights that the graphs 
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from neuron_loader.backends.nxdi import child
 from neuron_loader.backends.nxdi.keys import earlier_facts, graph_facts
 from neuron_loader.backends.nxdi.mends import mends
-from neuron_loader.backends.nxdi.remote_commands import compile_elsewhere
-from neuron_loader.backends.nxdi.signature import WEIGHTS, check_rank_files, write_signature
-from neuron_loader.compiling.sets import Compiled, CompiledGraph, Request, can_add_sets, set_name, sets_dir
+from neuron_loader.backends.nxdi.signature import check_rank_files, write_signature
+from neuron_loader.compiling.cluster import connected
+from neuron_loader.compiling.flags import OVERRIDE, platform_of
+from neuron_loader.compiling.parallel import UNMEASURED
+from neuron_loader.compiling.sets import (
+    Compiled,
+    CompiledGraph,
+    Request,
+    adopt,
+    can_add_sets,
+    set_name,
+    sets_dir,
+    sets_nearby,
+)
 from neuron_loader.compiling.supervisor import Job, call_watched
-from neuron_loader.errors import ResourceError
+from neuron_loader.compiling.toolchain import Toolchain
+from neuron_loader.compiling.turns import call_with_room
 from neuron_loader.paths import graphs_dir, key_of
 from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
+from neuron_loader.store.links import link_to_folder
+from neuron_loader.store.manifest import file_record
 
 MODEL = "model.pt"
 
@@ -30,24 +45,35 @@ def compile_graphs(request: Request) -> Compiled:
     current = graph_facts(request)
     facts = next((each for each in (current, *earlier_facts(request)) if _is_compiled(request, each)), current)
     root, set_facts = _place_of_set(request, facts)
-    weights = Path("../..", WEIGHTS) if root == sets_dir(folder) else folder.path / WEIGHTS
     graph = CompiledGraph(_name(request), cached=True)
 
     def build(new: Path, scratch: Path) -> None:
         nonlocal graph
-        job = _job(request, "Configuring NxD Inference", scratch, facts["target"])
+        job = Job("Configuring NxD Inference", scratch, request.memory, progress=request.progress)
+        job = _for_nxd(job, request.toolchain, facts["target"])
         signature, _ = call_watched(child.describe, (folder.path, facts["neuron_config"], new), job)
         check_rank_files(folder.path, settings, signature)
         write_signature(new, signature)
+        if nearby := _model_nearby(request, facts):
+            link_or_copy(nearby, new / MODEL)
+            return
         with _cached_model(request, facts) as entry:
             link_or_copy(entry.path / MODEL, new / MODEL)
             graph = CompiledGraph.of(entry)
-        (new / WEIGHTS).symlink_to(weights)
 
     with obtain(root, set_name(settings), set_facts, build, request.progress) as graphs:
-        if not (graphs.path / WEIGHTS).exists():  # a copy through a store that has no links, such as S3
-            (graphs.path / WEIGHTS).symlink_to(weights)
+        link_to_folder(folder, graphs.path)
+        adopt(graphs.path / MODEL, MODEL, _name(request), facts, {})
         return Compiled(graphs.path, settings, [graph])
+
+
+def _model_nearby(request: Request, facts: dict[str, Any]) -> Path | None:
+    """The same model.pt in another set: one for another vLLM, say, in a folder that was compiled elsewhere."""
+    for entry in sets_nearby(request.folder):
+        with suppress(FileNotFoundError):
+            if entry.facts.get("graphs") == key_of(facts) and file_record(entry.path / MODEL) == entry.files.get(MODEL):
+                return entry.path / MODEL
+    return None
 
 
 def _place_of_set(request: Request, facts: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
@@ -63,7 +89,8 @@ def _place_of_set(request: Request, facts: dict[str, Any]) -> tuple[Path, dict[s
 
 def _is_compiled(request: Request, facts: dict[str, Any]) -> bool:
     root, set_facts = _place_of_set(request, facts)
-    return (root / key_of(set_facts)).exists() or (graphs_dir() / key_of(facts)).exists()
+    is_nearby = any(entry.facts.get("graphs") == key_of(facts) for entry in sets_nearby(request.folder))
+    return is_nearby or (root / key_of(set_facts)).exists() or (graphs_dir() / key_of(facts)).exists()
 
 
 def _name(request: Request) -> str:
@@ -78,31 +105,40 @@ def _cached_model(request: Request, facts: dict[str, Any]) -> Iterator[Entry]:
     def build(new: Path, scratch: Path) -> Usage:
         request.announce_miss(name, facts)
         # Not `facts`, which may be an earlier release's for an entry that turned out to be damaged.
-        arguments = name, graph_facts(request), graphs_dir(), scratch / "compiled"
-        job = _job(request, f"Compiling {name}", scratch, facts["target"])
-        try:
-            _, usage = call_watched(child.compile_model, arguments, job)
-        except ResourceError as error:
-            raise ResourceError(error.message, compile_elsewhere(request)) from error
-        (scratch / "compiled" / MODEL).rename(new / MODEL)
+        current = graph_facts(request)
+        job = Job(f"Compiling {name}", scratch, request.memory, progress=request.progress, compiles=True)
+        if request.ray:
+            with connected(request.ray, current["versions"]) as cluster:
+                usage = cluster.run(trace_and_compile, (name, current), job, MODEL, 2 * UNMEASURED)
+        else:
+            usage = trace_and_compile(job, request.toolchain, name, current)
+        (scratch / MODEL).rename(new / MODEL)
         return usage
 
     with obtain(graphs_dir(), name, facts, build, request.progress) as entry:
         yield entry
 
 
-def _job(request: Request, title: str, scratch: Path, target: str) -> Job:
+def trace_and_compile(job: Job, toolchain: Toolchain, name: str, facts: dict[str, Any]) -> Usage:
+    """Leaves model.pt in the job's scratch folder. It takes plain data, so that it can run on a Ray worker."""
+    arguments = name, facts, graphs_dir(), job.scratch / "compiled"
+    usage = call_with_room(child.compile_model, arguments, _for_nxd(job, toolchain, facts["target"]))
+    (job.scratch / "compiled" / MODEL).rename(job.scratch / MODEL)
+    return usage
+
+
+def _for_nxd(job: Job, toolchain: Toolchain, target: str) -> Job:
     environment = {
         # NxD deletes its work folder before it starts, and by default every process on the host shares one.
-        "BASE_COMPILE_WORK_DIR": str(scratch / "nxd"),
+        "BASE_COMPILE_WORK_DIR": str(job.scratch / "nxd"),
         # The SDK's own cache remembers failures, and would hold a stopped compile against the next try.
-        "NEURON_COMPILE_CACHE_URL": str(scratch / "sdk-cache"),
+        "NEURON_COMPILE_CACHE_URL": str(job.scratch / "sdk-cache"),
         # These are among each graph's flags already. Left here, a --cache_dir or a second -O would overrule ours.
         "NEURON_CC_FLAGS": "",
         # The SDK's default. With 0, which its guides offer for another fault, experts' sums over the ranks are lost.
         "XLA_DISABLE_FUNCTIONALIZATION": "1",
-        "PATH": os.pathsep.join([str(request.toolchain.compiler.parent), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([str(toolchain.compiler.parent), os.environ.get("PATH", os.defpath)]),
         # Without this the SDK asks the device which chip it is, and there may be none.
-        "NEURON_PLATFORM_TARGET_OVERRIDE": target,
+        OVERRIDE: platform_of(target),
     }
-    return Job(title, scratch, request.memory, environment, request.progress)
+    return replace(job, environment=environment)

@@ -6,7 +6,7 @@ from typing import Any
 
 from neuron_loader.backends.nxdi.application import keywords_for
 from neuron_loader.backends.nxdi.mends import mends
-from neuron_loader.compiling.compiler import compiler_options
+from neuron_loader.compiling.flags import compiler_options
 from neuron_loader.compiling.sets import Request
 from neuron_loader.host.packages import installed_version
 
@@ -23,6 +23,7 @@ _NOT_IN_GRAPHS = {
 _VARIABLES = ("DISABLE_NUMERIC_CC_TOKEN", "NEURON_LOGICAL_NC_CONFIG")
 # The first release left these out of its keys.
 _LATER_VARIABLES = ("NEURON_COMBINE_KV_ALLOCATIONS", "NKI_FRONTEND_FRAMEWORK", "XLA_DOWNCAST_BF16", "XLA_USE_BF16")
+KEYED_VARIABLES = (*_VARIABLES, *_LATER_VARIABLES)
 _LATER_PACKAGES = ("libneuronxla", "nki", "torch-xla", "transformers")
 
 
@@ -33,7 +34,7 @@ def graph_facts(request: Request) -> dict[str, Any]:
     return first | {
         "model": first["model"] | mends(request.folder.config, request.settings.max_model_len),
         "compiler_flags": shlex.join(compiler_options(request.settings)["flags"]),
-        "environment": _set_among(*_VARIABLES, *_LATER_VARIABLES),
+        "environment": _set_among(*KEYED_VARIABLES),
         "versions": first["versions"] | versions,
     }
 

@@ -56,6 +56,7 @@ def test_a_compiled_folder_can_be_moved_and_loaded_with_nothing_else(tmp_path, p
     assert saved["save_sharded_checkpoint"] and saved["quantized"] and saved["fused_qkv"]
     assert [{"--target=inf2", "-O1"} <= set(call) for call in compiler_calls()] == [True, True]
     assert not any("-O2" in call for call in compiler_calls())
+    assert all("--target=trn1" in call for call in compiler_calls()), "the double passes on the chip that NxD is told"
     assert not compiled.graphs[0].cached and compiled.graphs[0].peak_memory > 0
 
     moved = folder.rename(tmp_path / "moved")
@@ -103,7 +104,7 @@ def test_a_stopped_compile_keeps_the_graphs_that_it_finished(tmp_path, monkeypat
     once.chmod(0o755)
     with monkeypatch.context() as stopping, pytest.raises(ResourceError, match="was killed"):
         stopping.setenv("PATH", str(once.parent), prepend=os.pathsep)
-        neuron_loader.compile(folder)
+        neuron_loader.compile(folder, no_fallback=True)
     assert len(compiler_calls()) == 1
 
     neuron_loader.compile(folder)
@@ -117,7 +118,7 @@ def test_the_commands_for_a_larger_machine_work(tmp_path, monkeypatch):
     with monkeypatch.context() as small, pytest.raises(ResourceError, match=r"Compiling .* was stopped") as stopped:
         small.setenv("NEURON_DOUBLE_COMPILER", "greedy")
         with_torch = int(subprocess.check_output([sys.executable, "-c", TORCH_MEMORY]))
-        neuron_loader.compile(folder, compile_memory=with_torch + 200 * MiB)
+        neuron_loader.compile(folder, compile_memory=with_torch + 200 * MiB, no_fallback=True)
 
     lines = stopped.value.remedy.replace("s3://BUCKET/PREFIX", str(tmp_path / "store")).splitlines()
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("  neuron-prep")]
@@ -125,6 +126,18 @@ def test_the_commands_for_a_larger_machine_work(tmp_path, monkeypatch):
     for command, machine in zip(commands, [elsewhere, elsewhere, {}, {}], strict=True):
         subprocess.run([sys.executable, "-m", "neuron_loader", *command], env=os.environ | machine, check=True)
     assert len(list(folder.glob("graphs/*/model.pt"))) == 1
+
+
+def test_a_copied_folders_fallback_serves_another_vllm_and_a_fine_tune(tmp_path, monkeypatch, private_cache):
+    monkeypatch.setenv("NEURON_DOUBLE_COMPILER", "killed")
+    monkeypatch.setenv("NEURON_DOUBLE_CURE", "-O1")
+    folder = prepared(tmp_path / "model", for_vllm="0.10.0")
+    assert neuron_loader.compile(folder).fallbacks == ("--compiler-flags=-O1",)
+    shutil.rmtree(private_cache)
+    again = neuron_loader.compile(folder, for_vllm="0.10.1", cached_only=True)
+    assert again.fallbacks == ("--compiler-flags=-O1",) and again.settings.vllm == "0.10.1"
+    tuned = prepared(tmp_path / "tuned", {"eos_token_id": 7}, for_vllm="0.10.0", compiler_flags="-O1")
+    assert neuron_loader.compile(tuned, cached_only=True).graphs[0].cached
 
 
 def test_a_read_only_folder_gets_its_set_in_the_cache(tmp_path, monkeypatch, private_cache):

@@ -1,8 +1,5 @@
 import shlex
 import subprocess
-import threading
-
-_running = threading.Lock()
 
 
 class ModelBuilder:
@@ -15,9 +12,5 @@ def neuron_xla_compile(graph, flags, platform_target, work_dir):
     (work_dir / "graph.hlo").write_bytes(graph)
     files = [work_dir / "graph.hlo", "--output", work_dir / "graph.neff"]
     command = ["neuronx-cc", "compile", *files, "--framework=XLA", f"--target={platform_target}", *shlex.split(flags)]
-    assert _running.acquire(blocking=False), "two compilers were started at once"
-    try:
-        subprocess.run(command, check=True)
-    finally:
-        _running.release()
+    subprocess.run(command, check=True)
     return (work_dir / "graph.neff").read_bytes()
