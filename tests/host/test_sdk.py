@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from neuron_loader.host import sdk
+from neuron_loader.host.instances import find_instance
+from neuron_loader.host.vllm_eras import numbered
+
+PAGE = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+LIBRARIES = {"transformers-neuronx": "TNx", "neuronx-distributed-inference": "NxDI"}
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    versions = {}
+    monkeypatch.setattr(sdk, "installed_version", versions.get)
+    return versions
+
+
+@pytest.mark.parametrize("row", sdk.SDKS, ids=lambda row: row.release)
+def test_the_manual_has_each_release(row):
+    families, libraries, _, numbers, *_ = re.search(rf"^\| {row.release} \| (.*)", PAGE, re.MULTILINE)[1].split(" | ")
+    assert families.lower() == ", ".join(row.families)
+    named = [f"{short} {row.versions[dist][0]}" for dist, short in LIBRARIES.items() if dist in row.versions]
+    assert libraries == (", ".join(named) or "None")
+    assert all(f"`{number}`" in numbers for number in row.vllm if numbered(number).era.loaders)
+
+
+@pytest.mark.parametrize("row", sdk.SDKS, ids=lambda row: row.release)
+def test_a_release_is_known_by_its_packages_and_is_advised_to_stay(row, installed):
+    installed |= {dist: f"{builds[-1]}.123" for dist, builds in row.versions.items()}
+    assert sdk.host_sdk() == row
+    assert sdk.requirements("neuronx-cc") == [f"neuronx-cc=={row.versions['neuronx-cc'][0]}.*"]
+
+
+def test_a_need_that_the_host_s_release_cannot_meet_moves_everything_but_not_past_the_instance(installed):
+    installed |= {"neuronx-distributed-inference": "0.6.10598", "neuronx-cc": "2.21.18209.0", "torch": "2.8.0"}
+    advice = sdk.requirements("neuronx-distributed-inference>=0.7", "six", instance=find_instance("inf2.xlarge"))
+    assert advice == ["neuronx-distributed-inference==0.8.*", "six", "neuronx-cc==2.23.*"]
