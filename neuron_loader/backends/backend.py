@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from neuron_loader.backends.dialect import Dialect
 from neuron_loader.backends.needs import HostMemory, KvCache, Weights
 from neuron_loader.backends.support import Support, best_match, respelt
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.compiling.toolchain import Requirements
-from neuron_loader.errors import UnsupportedError
+from neuron_loader.errors import MiscomputedError, UnsupportedError, UnworkableError
 from neuron_loader.families.config import Architecture
 from neuron_loader.families.features import EXACT_UP_TO
 from neuron_loader.plans.heads import Heads
@@ -38,6 +39,7 @@ class Backend(ABC):
     requirements: Requirements
     chips: tuple[str, ...] = ("trn1", "trn2")
     """Those that the library knows. Inf2 counts as the first."""
+    vllm: Dialect
     revision = 0
     """Raised when a fix changes stored bytes, so that folders with the old bytes are no longer cache hits."""
     prefers_stored_head = False
@@ -58,7 +60,8 @@ class Backend(ABC):
     def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """The config that the library is given, and that a folder holds. It may be that of another family."""
         if cause := self.objection(config):
-            raise UnsupportedError(f"The model cannot be served exactly: {cause}.", "Prepare it for another --layout.")
+            kind = MiscomputedError if Architecture.of(config).family in self.families else UnsupportedError
+            raise kind(f"The model cannot be served exactly: {cause}.", "Prepare it for another --layout.")
         return respelt(config, best_match(config, self.families))
 
     def storage(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
@@ -79,7 +82,7 @@ class Backend(ABC):
         ignored = {feature.field: feature.idle_up_to for feature in best_match(config, self.families).lacking}
         limits = ignored | config.get(EXACT_UP_TO, {})
         if limits and length > limits[field := min(limits, key=limits.__getitem__)]:
-            raise UnsupportedError(
+            raise UnworkableError(
                 f"{self.library} ignores this model's {field}, which changes its output past {limits[field]} tokens.",
                 f"Set --max-model-len {limits[field]} or less.",
             )

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from neuron_loader.errors import InputError, UnsupportedError
@@ -20,14 +20,18 @@ Rule = type | tuple[object, ...] | Only | Mapping[str, Any]
 _KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list"}
 
 
+def suggestion(unknown: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(unknown, list(known), 1)
+    return f"Did you mean {close[0]}?" if close else "Leave it out."
+
+
 def check_keywords(given: Mapping[str, Any], rules: Mapping[str, Rule], library: str, path: str = "") -> None:
     for keyword, value in given.items():
         name, rule = f"--neuron-config: {path}{keyword}", rules.get(keyword)
         if rule is None:
-            close = difflib.get_close_matches(keyword, list(rules), 1)
             raise UnsupportedError(
                 f"{name} is not an option of {library} that we know to be safe.",
-                f"Did you mean {close[0]}?" if close else "Leave it out.",
+                suggestion(keyword, rules),
             )
         if value is None:
             continue

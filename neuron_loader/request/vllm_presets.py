@@ -3,32 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from neuron_loader.backends.dialect import Dialect
-from neuron_loader.backends.nxdi.vllm import NxdiDialect
-from neuron_loader.backends.tnx.vllm import TnxDialect
+from neuron_loader.backends import BACKENDS
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.host.vllm_eras import LAST_FOR_INF2, NEEDS_NO_FILES, numbered
 from neuron_loader.settings import Settings
-
-DIALECTS: dict[str, Dialect] = {"tnx": TnxDialect(), "nxdi": NxdiDialect()}
 
 
 def keywords_for(settings: Settings, environ: Mapping[str, str]) -> dict[str, Any]:
     """The NeuronConfig keywords that the vLLM of these settings passes."""
     if not settings.vllm:
         return {}
-    return DIALECTS[settings.layout].preset(numbered(settings.vllm).era.traits, settings, environ)
+    return BACKENDS[settings.layout].vllm.preset(numbered(settings.vllm).era.traits, settings, environ)
 
 
 def buckets_for(settings: Settings, environ: Mapping[str, str]) -> dict[str, Any]:
     """The buckets that it passes, by the names of their fields."""
     if not settings.vllm:
         return {}
-    return DIALECTS[settings.layout].buckets(numbered(settings.vllm).era.traits, settings, environ)
+    return BACKENDS[settings.layout].vllm.buckets(numbered(settings.vllm).era.traits, settings, environ)
 
 
 def serves(number: str, layout: str, family: str) -> bool:
-    return layout in numbered(number).era.layouts and family in (DIALECTS[layout].families or [family])
+    return layout in numbered(number).era.layouts and family in (BACKENDS[layout].vllm.families or [family])
 
 
 def require_loadable(number: str, layout: str | None) -> None:

@@ -38,7 +38,8 @@ def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Prog
     if is_switched_off():
         raise InputError(f"{OFF_SWITCH} is set, so vLLM would load the model its own way.", "Unset it.")
 
-    vllm = numbered(ours["for_vllm"]) if "for_vllm" in ours else installed
+    # No upstream number describes one of AWS's builds, so there the modules outrank --for-vllm.
+    vllm = numbered(ours["for_vllm"]) if "for_vllm" in ours and not installed.era.fork_of else installed
     launch = Launch(vllm.era, typed, dict(os.environ))
     shared = launch.agree({**options, **ours})
     if "model" not in shared:

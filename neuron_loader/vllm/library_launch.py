@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from neuron_loader.api.prepare import prepare
+from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.errors import UnsupportedError
@@ -13,7 +14,6 @@ from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.vllm_eras import Trait
 from neuron_loader.request.table import in_groups
-from neuron_loader.request.vllm_presets import DIALECTS
 from neuron_loader.settings import DEFAULT_MAX_MODEL_LEN, DEFAULT_VLLM_MAX_NUM_SEQS, Settings
 from neuron_loader.store.manifest import is_prepared, open_folder, read_manifest
 from neuron_loader.vllm import arguments, extras, stock
@@ -26,7 +26,7 @@ _SHAPES = {"max_model_len", "max_num_seqs", "prompt_buckets", "token_buckets"}
 
 def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any], progress: Progress) -> None:
     """`shared` has the layout, the vLLM and the options that vLLM has flags for. `ours` has those for the plugin."""
-    dialect, overrides = DIALECTS[shared["layout"]], arguments.overrides(launch.given)
+    dialect, overrides = BACKENDS[shared["layout"]].vllm, arguments.overrides(launch.given)
     dialect.refuse_misspelt(overrides)
     if is_prepared(launch.model):
         _take_newest_graphs(launch, shared, ours, overrides)
@@ -35,14 +35,14 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
     try:
         sizing = _settle_shapes(launch.model, options, ours.get("instance"))
     except UnsupportedError as error:
-        warn(progress, stock.fall_back(launch.model, error, ours))
+        warn(progress, stock.fall_back(launch.model, shared["layout"], error, ours))
         shared = {"max_num_seqs": DEFAULT_VLLM_MAX_NUM_SEQS, "max_model_len": DEFAULT_MAX_MODEL_LEN} | shared
     else:
         shared |= {name: getattr(sizing.settings, name) for name in ("tp", "dtype", "max_model_len", "max_num_seqs")}
         _throw_switches(launch, sizing.settings, ours)
         if is_prepared(launch.model):
             launch.add("--served-model-name", read_manifest(Path(launch.model)).source["model"], launch.model)
-        elif launch.model.startswith("s3://") or sizing.is_computed or in_groups(ours, "source"):
+        elif launch.model.startswith("s3://") or sizing.is_remade or in_groups(ours, "source"):
             # vLLM must find the config and tokenizer of the model that it serves, and on this machine.
             launch.add("--served-model-name", launch.model)
             options |= shared | in_groups(ours, "host")
@@ -62,7 +62,7 @@ def _take_newest_graphs(launch: Launch, shared: dict[str, Any], ours: dict[str, 
     newest = newest_settings(open_folder(launch.model))
     if newest is None or _SHAPES & {*shared, *ours}:
         return
-    dialect = DIALECTS[newest.layout]
+    dialect = BACKENDS[newest.layout].vllm
     if any(variable in launch.environ for variable in dialect.bucket_variables):
         return
     options = graph_options(newest)
@@ -84,7 +84,7 @@ def _settle_shapes(model: str, options: dict[str, Any], instance_name: str | Non
 
 def _throw_switches(launch: Launch, settings: Settings, ours: dict[str, Any]) -> None:
     """Where vLLM has its own switch for one of our options, throw it, so that both sides expect the same model."""
-    switches = DIALECTS[settings.layout].switches(launch.era.traits, settings)
+    switches = BACKENDS[settings.layout].vllm.switches(launch.era.traits, settings)
     for flag, value in switches.flags.items():
         launch.add(flag, value)
     for variable, value in switches.variables.items():

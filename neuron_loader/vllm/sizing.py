@@ -21,8 +21,8 @@ class Sizing:
     architecture: Architecture
     settings: Settings
     device_bytes_per_rank: int
-    is_computed: bool = False
-    """The model is not what its files hold, as with an adapter or a quantised edition."""
+    is_remade: bool = False
+    """The model is not what its own config says: it has an adapter, is quantised, or is served as another family."""
 
     def shrunk_to_fit(self, instance: Instance | None, *, count: bool, length: bool) -> "Sizing":
         """With fewer sequences and then shorter ones, as far as each is ours to choose and the device needs it."""
@@ -43,8 +43,9 @@ def size_up(model: str, options: Mapping[str, Any]) -> Sizing:
         return size_folder(folder, {"quantize": folder.manifest.settings.quantize, **options})
     checkpoint = open_checkpoint(model, **in_groups(options, "source"))
     settings = resolve(checkpoint, options, lambda event: None)
-    on_device = make_plan(checkpoint, settings).device_bytes_per_rank
-    return Sizing(checkpoint.architecture, settings, on_device, bool(checkpoint.recipe or checkpoint.base))
+    plan = make_plan(checkpoint, settings)
+    is_remade = bool(checkpoint.recipe) or plan.config["model_type"] != checkpoint.config["model_type"]
+    return Sizing(checkpoint.architecture, settings, plan.device_bytes_per_rank, is_remade)
 
 
 def size_folder(folder: Folder, options: Mapping[str, Any]) -> Sizing:

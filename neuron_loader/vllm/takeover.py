@@ -13,6 +13,7 @@ from huggingface_hub import constants as hub
 
 from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
+from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.errors import (
     InputError,
@@ -22,16 +23,15 @@ from neuron_loader.errors import (
     UnsupportedError,
     explaining_os_errors,
 )
-from neuron_loader.events import note
+from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import installed_version, release
 from neuron_loader.host.vllm_eras import ERAS, Loader, Vllm, installed_vllm, numbered
 from neuron_loader.request.parsing import VllmKeywords
 from neuron_loader.request.table import in_groups
-from neuron_loader.request.vllm_presets import DIALECTS
-from neuron_loader.store.manifest import GRAPHS, is_prepared, open_folder
+from neuron_loader.store.manifest import GRAPHS, Folder, is_prepared, open_folder
 from neuron_loader.vllm import stock
-from neuron_loader.vllm.extras import model_options, read_extras
+from neuron_loader.vllm.extras import VARIABLE, model_options, read_extras
 from neuron_loader.vllm.log import log_progress, logger
 from neuron_loader.vllm.sizing import size_folder
 
@@ -47,9 +47,9 @@ def install(module: ModuleType, loader: Loader) -> None:
         if member is text_model or getattr(member, "__module__", None) != module.__name__:
             continue
         if isinstance(member, type) and "load_weights" in vars(member):
-            _leave_to_stock(member, "load_weights", f"{name} is not supported.")
+            _leave_to_stock(member, "load_weights", loader, f"{name} is not supported.")
         elif name.endswith("_speculation_model"):
-            _leave_to_stock(module, name, "Speculative decoding is not supported.")
+            _leave_to_stock(module, name, loader, "Speculative decoding is not supported.")
 
 
 def _take_over(holder_class: Any, loader: Loader) -> None:
@@ -58,29 +58,29 @@ def _take_over(holder_class: Any, loader: Loader) -> None:
     @functools.wraps(stock_init)
     def init(holder: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(holder, *args, **kwargs)
-        # `load_weights` is not told of --revision, but the config remembers the commit that it was read from.
-        holder._hub_commit = getattr(args[0] if args else kwargs.get("config"), "_commit_hash", None)
+        holder._neuron_loader_config = args[0] if args else kwargs.get("config")  # not every class keeps it
 
     @functools.wraps(stock_load)
     def load_weights(holder: Any, model_name_or_path: str, *args: Any, **arguments: Any) -> Any:
         stock_call = functools.partial(stock_load, holder, model_name_or_path, *args, **arguments)
         if _in_stock_load.get():
             return stock_call()
-        extras, dialect = read_extras(os.environ), DIALECTS[loader.layout]
+        extras, dialect = read_extras(os.environ), BACKENDS[loader.layout].vllm
         variable = dialect.artifacts_variable
         artifacts = os.environ.get(variable) if variable else None
-        source = _folder_around(artifacts) if artifacts else model_name_or_path
+        folder = _folder_around(artifacts) if artifacts else None
+        source, is_foreign = folder or model_name_or_path, bool(artifacts and not folder)
         try:
-            if artifacts and not is_prepared(source):
+            if is_foreign:
                 raise UnsupportedError(f"{variable} names graphs that are not in a prepared folder.", "Unset it.")
             with explaining_os_errors():
-                model = _load(source, holder._hub_commit, loader, arguments, extras)
+                model = _load(source, holder._neuron_loader_config, loader, arguments, extras)
         except Exception as error:
             if isinstance(error, NeuronLoaderError):
                 error.reword(str)  # in terms of flags, since that is how a server is started
             if not _is_our_limit(error, loader):
                 raise
-            warning = stock.fall_back(source, error, extras)
+            warning = stock.fall_back(source, loader.layout, error, extras, has_graphs=is_foreign)
         else:
             return dialect.hand_over(holder, model)
         return _run_stock(stock_call, warning)
@@ -88,7 +88,7 @@ def _take_over(holder_class: Any, loader: Loader) -> None:
     holder_class.__init__, holder_class.load_weights = init, load_weights
 
 
-def _leave_to_stock(owner: Any, name: str, reason: str) -> None:
+def _leave_to_stock(owner: Any, name: str, loader: Loader, reason: str) -> None:
     stock_load = getattr(owner, name)
 
     @functools.wraps(stock_load)
@@ -98,8 +98,9 @@ def _leave_to_stock(owner: Any, name: str, reason: str) -> None:
             return stock_call()
         # The model comes by its name, or in vLLM's ModelConfig.
         names = (getattr(each, "model", each) for each in (*args, *kwargs.values()))
-        model = next((each for each in names if isinstance(each, str)), "this model")
-        return _run_stock(stock_call, stock.fall_back(model, UnsupportedError(reason), read_extras(os.environ)))
+        model = next((each for each in names if isinstance(each, str)), "")
+        warning = stock.fall_back(model, loader.layout, UnsupportedError(reason), read_extras(os.environ))
+        return _run_stock(stock_call, warning)
 
     setattr(owner, name, load_with_a_warning)
 
@@ -120,10 +121,11 @@ def _is_our_limit(error: Exception, loader: Loader) -> bool:
     if isinstance(error, InputError | ResourceError) and not isinstance(error, MismatchError):
         return False
     version = installed_version(loader.library)
-    return bool(version) and release(version or "")[:2] not in DIALECTS[loader.layout].known_releases
+    return bool(version) and release(version or "")[:2] not in BACKENDS[loader.layout].vllm.known_releases
 
 
-def _load(model: str, commit: str | None, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:
+def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:
+    """`config` is the model's as vLLM read it."""
     progress, options = log_progress(), _options(loader, arguments, extras)
     if is_prepared(model):
         folder = open_folder(model)
@@ -131,18 +133,32 @@ def _load(model: str, commit: str | None, loader: Loader, arguments: Mapping[str
         settings = sizing.settings
         check_fit(sizing.architecture, sizing, settings, find_instance(extras.get("instance")), progress)
     else:
-        source, revision = _as_the_user_named_it(model, commit)
+        # `load_weights` is not told of --revision, but the config remembers the commit that it was read from.
+        source, revision = _as_the_user_named_it(model, getattr(config, "_commit_hash", None))
         terms = in_groups(extras, "host", "compiler")
         prepared = prepare(source, revision=revision, progress=progress, **terms, **options)
         folder, settings = open_folder(prepared.path), prepared.settings
+        if in_groups(extras, "source"):
+            _require_same_vocabulary(model, config, folder, progress)
 
     note(progress, f"Loading {folder.path}")
     return load.load_folder(folder, settings, progress=progress, **in_groups(extras, "compiler"))
 
 
+def _require_same_vocabulary(model: str, config: Any, folder: Folder, progress: Progress) -> None:
+    """vLLM read the config and tokenizer of `model` before we put another adapter or tokenizer to it."""
+    theirs, ours = getattr(config, "vocab_size", None), folder.config["vocab_size"]
+    if theirs not in (None, ours):
+        raise InputError(
+            f"vLLM expects the {theirs} tokens of {model}, but with {VARIABLE} the model has {ours}.",
+            f"Serve the prepared folder {folder.path} without those options, or give them to `neuron-prep serve`.",
+        )
+    warn(progress, f"vLLM uses the tokenizer and chat template of {model}, unless it has --tokenizer {folder.path}.")
+
+
 def _options(loader: Loader, arguments: Mapping[str, Any], extras: Mapping[str, Any]) -> dict[str, Any]:
     """What vLLM asks for, with the user's own options on top and no preset beneath."""
-    dialect, vllm = DIALECTS[loader.layout], _caller(loader, extras)
+    dialect, vllm = BACKENDS[loader.layout].vllm, _caller(loader, extras)
     try:
         asked = dialect.translate(vllm.era.traits, arguments)
     except (LookupError, AttributeError, TypeError) as error:
@@ -152,10 +168,10 @@ def _options(loader: Loader, arguments: Mapping[str, Any], extras: Mapping[str, 
 
 
 def _caller(loader: Loader, extras: Mapping[str, Any]) -> Vllm:
-    vllm = numbered(extras["for_vllm"]) if "for_vllm" in extras else installed_vllm()
-    if vllm and loader.layout in vllm.era.layouts:
-        return vllm
-    return numbered(next(era.since for era in ERAS if loader in era.loaders))
+    """The vLLM that the user named, or else the installed one, or else the first that could have made this call."""
+    named = numbered(extras["for_vllm"]) if "for_vllm" in extras else None
+    first = numbered(next(era.since for era in ERAS if loader in era.loaders))
+    return next(vllm for vllm in (named, installed_vllm(), first) if vllm and loader.layout in vllm.era.layouts)
 
 
 def _as_the_user_named_it(model: str, commit: str | None) -> tuple[str, str | None]:
@@ -166,7 +182,7 @@ def _as_the_user_named_it(model: str, commit: str | None) -> tuple[str, str | No
     return model, None if os.path.exists(model) else commit
 
 
-def _folder_around(artifacts: str) -> str:
+def _folder_around(artifacts: str) -> str | None:
     """The prepared folder that these graphs belong to, if any. Its graphs for vLLM's flags are used, maybe others."""
     parent = Path(artifacts).resolve().parent
-    return str(parent.parent) if parent.name == GRAPHS and is_prepared(parent.parent) else artifacts
+    return str(parent.parent) if parent.name == GRAPHS and is_prepared(parent.parent) else None

@@ -1,6 +1,8 @@
 """Made-up packages and vLLM-shaped calls, for the tests that need no real vLLM."""
 
+import json
 import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 from tests.doubles.tnx import LIBRARY
@@ -37,6 +39,12 @@ def write_packages(root, files):
             (folder / "__init__.py").touch()
         (folder / "__init__.py").write_text(source)
     return root
+
+
+def with_config(checkpoint, **changes):
+    config = Path(checkpoint, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return checkpoint
 
 
 def tnx_call(sequences=4, length=32, tp=2, amp="bf16", **overrides):

@@ -16,7 +16,7 @@ from neuron_loader.vllm import arguments
 from neuron_loader.vllm.launcher import plan_launch
 from tests.doubles import nxdi
 from tests.support import cases
-from tests.vllm.fakes import write_packages
+from tests.vllm.fakes import with_config, write_packages
 
 TNX = {"transformers_neuronx": "0.13"}
 NXDI = {"neuronx_distributed_inference": "0.8"}
@@ -25,12 +25,6 @@ NXDI = {"neuronx_distributed_inference": "0.8"}
 @pytest.fixture
 def model(checkpoint):
     return with_config(checkpoint, max_position_embeddings=8192)
-
-
-def with_config(checkpoint, **changes):
-    config = Path(checkpoint, "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return checkpoint
 
 
 def launch(*typed, **options):
@@ -71,6 +65,7 @@ def test_aws_s_builds_start_on_nxdi_alone(install, model, era, version, added):
     install(era, vllm=version, **NXDI)
     planned = launch(model=model)
     assert planned.changes[4:] == ["--device neuron", "--swap-space 0", *added]
+    assert launch(model=model, for_vllm="0.7.2").changes == planned.changes
     assert planned.command[3] == "vllm.entrypoints.openai.api_server"
 
 

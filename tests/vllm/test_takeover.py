@@ -3,7 +3,6 @@
 import json
 import logging
 from contextlib import nullcontext
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from neuron_loader import InputError, MismatchError, ResourceError, ToolchainErr
 from neuron_loader.host.vllm_eras import LOADERS
 from neuron_loader.vllm import takeover
 from tests.support import cases
-from tests.vllm.fakes import nxdi_call, tnx, tnx_call, write_packages
+from tests.vllm.fakes import nxdi_call, tnx, tnx_call, with_config, write_packages
 
 SHAPES = {"max_num_seqs": 4, "max_model_len": 32, "compile": "skip"}
 SAMPLING = tnx.GenerationConfig(max_length=32, do_sample=True)
@@ -176,7 +175,8 @@ def test_no_preset_goes_under_vllm_s_keywords(load_weights, checkpoint):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (nxdi_call(fuse_qkv=True), "has no option fuse_qkv"),
+        (nxdi_call(fuse_qkv=True), "has no option fuse_qkv.\nDid you mean fused_qkv"),
+        (tnx_call(weight_tiling=True), "multiple of 128"),
         (nxdi_call(fused_qkv="yes"), "true or false"),
         (tnx_call(on_device_generation={"top_k": 1}), "bare dict"),
     ],
@@ -208,10 +208,26 @@ def test_failing_on_an_unknown_library_spares_the_server(
         assert load_weights(checkpoint, nxdi_call(), neuronx_distributed_inference=release) == "stock"
 
 
-def test_an_unknown_family_goes_to_stock(load_weights, checkpoint):
-    config = Path(checkpoint, "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "dbrx"}))
-    assert load_weights(checkpoint, nxdi_call()) == "stock"
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ({"attention_bias": True}, tnx_call()),
+        ({"attention_bias": True}, tnx_call() | {"unroll": 2}),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, nxdi_call()),
+        ({"quantization_config": {"quant_method": "aqlm"}}, nxdi_call()),
+    ],
+)
+def test_a_checkpoint_that_stock_would_misread_goes_there_with_a_plain_warning(
+    load_weights, checkpoint, caplog, fields, arguments
+):
+    assert load_weights(with_config(checkpoint, **fields), arguments) == "stock"
+    (line,) = caplog.text.splitlines()
+    assert "NONSENSE" in line
+
+
+def test_an_unknown_family_goes_to_stock(load_weights, checkpoint, caplog):
+    assert load_weights(with_config(checkpoint, model_type="dbrx"), nxdi_call()) == "stock"
+    assert "NONSENSE" not in caplog.text
 
 
 def test_a_prepared_folder_never_goes_to_stock(load_weights, checkpoint):
@@ -227,7 +243,7 @@ def test_compiled_artifacts_are_followed_or_left_to_stock(load_weights, checkpoi
     with pytest.raises(MismatchError, match="tp"):
         load_weights("org/model", nxdi_call(tp_degree=1))
     monkeypatch.setenv("NEURON_COMPILED_ARTIFACTS", str(tmp_path))
-    assert load_weights("org/model", nxdi_call()) == "stock"
+    assert load_weights(checkpoint, nxdi_call()) == load_weights(folder, nxdi_call()) == "stock"
 
 
 def test_our_options_go_on_top(load_weights, checkpoint, monkeypatch):

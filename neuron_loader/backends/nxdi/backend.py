@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxdi import estimates, options, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
+from neuron_loader.backends.nxdi.vllm import NxdiDialect
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
 from neuron_loader.errors import InputError
@@ -40,6 +41,7 @@ class Nxdi(Backend):
         (distribution, "neuronx-distributed", "torch-neuronx", COMPILER),
         oldest=(Oldest(distribution, "0.5", "releases before 0.5 take other tensors than we write"),),
     )
+    vllm = NxdiDialect()
 
     stored_keywords = staticmethod(options.storage)
     heads = staticmethod(options.heads)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from neuron_loader.backends.dialect import Dialect, as_json, keywords_of
+from neuron_loader.backends.keywords import suggestion
 from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.host.packages import source_of
@@ -73,7 +74,7 @@ class NxdiDialect(Dialect):
         """A keyword that only we do not know may be sound. One that the installed library never names is a mistake."""
         named = {*KEYWORDS, *_FOR_VLLM_ITSELF, *re.findall(r"\w+", source_of(_CONFIG_MODULE))}
         if name := next((keyword for keyword in overrides if keyword not in named), None):
-            raise InputError(f"override_neuron_config: {LIBRARY} has no option {name}.", "Correct it, or leave it out.")
+            raise InputError(f"override_neuron_config: {LIBRARY} has no option {name}.", suggestion(name, KEYWORDS))
 
     def hand_over(self, holder: Any, model: Any) -> None:
         super().hand_over(holder, model)

@@ -13,7 +13,7 @@ from neuron_loader.checkpoint.computed.place import Computed
 from neuron_loader.checkpoint.types import Checkpoint, Repository, SourceTensor
 from neuron_loader.checkpoint.waiting import DaemonPool
 from neuron_loader.dtypes import FLOATS
-from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.errors import InputError, MiscomputedError
 from neuron_loader.events import Progress, note, warn
 
 _READERS = 16
@@ -122,7 +122,7 @@ def _method(checkpoint: Checkpoint, description: Description) -> Method:
         name = "bitsandbytes"
     name = str(name or "a method that quantization_config does not name")
     if (objection := _objection(name, description)) or name not in _METHODS:
-        raise UnsupportedError(
+        raise MiscomputedError(
             f"{checkpoint.name} is quantised with {name}{objection and f' ({objection})'}, which we cannot expand.",
             USE_ANOTHER,
         )
@@ -189,4 +189,4 @@ def _refuse_leftovers(checkpoint: Checkpoint, tensors: Iterable[str], modules: s
         module, _, part = name.rpartition(".")
         unknown = (module in modules and part not in ("weight", "bias")) or part.startswith("weight_scale")
         if unknown or _NOT_WEIGHTS_ALONE.fullmatch(name):
-            raise UnsupportedError(f"{checkpoint.name} holds tensor {name}, which we cannot expand with.", USE_ANOTHER)
+            raise MiscomputedError(f"{checkpoint.name} holds tensor {name}, which we cannot expand with.", USE_ANOTHER)

@@ -11,7 +11,7 @@ from neuron_loader.checkpoint.computed.expanded import Codes, Expanded, LookedUp
 from neuron_loader.checkpoint.computed.place import Formula, as_row
 from neuron_loader.checkpoint.types import SourceTensor, row_major
 from neuron_loader.dtypes import FLOATS
-from neuron_loader.errors import InputError, UnsupportedError
+from neuron_loader.errors import InputError, MiscomputedError, UnsupportedError
 
 USE_ANOTHER = "Use the original bf16, f16 or f32 model, or an edition in FP8, compressed-tensors, GPTQ, AWQ or NF4."
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -70,7 +70,7 @@ class Parts:
         )
 
     def refusal(self, cause: str) -> UnsupportedError:
-        return UnsupportedError(
+        return MiscomputedError(
             f"{self.where}: {self.module} is quantised {cause}, which we cannot expand.", USE_ANOTHER
         )
 
