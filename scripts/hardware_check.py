@@ -23,7 +23,8 @@ import neuron_loader
 from neuron_loader.compiling.supervisor import Job, run_watched
 from neuron_loader.host.instances import device_files, find_instance
 from neuron_loader.host.memory import memory_limit, peak_rss
-from neuron_loader.host.packages import NEURON_FLOORS, installed_version
+from neuron_loader.host.packages import installed_version
+from neuron_loader.host.sdk import PACKAGES
 from neuron_loader.reference.text import open_tokenizer
 from neuron_loader.units import format_duration, format_size
 
@@ -166,7 +167,7 @@ def scrub(text):
 
 def report(results):
     instance, devices = find_instance(), len(device_files())
-    versions = {name: installed_version(name) for name in (*NEURON_FLOORS, "torch", "transformers", "vllm")}
+    versions = {name: installed_version(name) for name in (*PACKAGES, "torch", "transformers", "vllm")}
     lines = [
         f"# neuron-loader {neuron_loader.__version__} hardware check",
         "",

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from neuron_loader.errors import ToolchainError
-from neuron_loader.host.packages import install_command, installed_version, package_state, release
+from neuron_loader.host.packages import installed_version, package_state, release
+from neuron_loader.host.sdk import install_command
 
 COMPILER = "neuronx-cc"
 
@@ -50,24 +51,29 @@ def find_toolchain(needs: Requirements) -> Toolchain:
     if needs.too_new and release(versions[library]) >= release(needs.too_new):
         raise ToolchainError(
             f"{library} {versions[library]} is installed, and neuron-loader works with those before {needs.too_new}.",
-            f"Install one of those with:\n  {install_command(library)} '{library}<{needs.too_new}'",
+            f"Install one of those with:\n  {install_command(f'{library}<{needs.too_new}')}",
         )
     return Toolchain(versions, find_compiler())
 
 
 def require_recent(needs: Requirements) -> None:
     """Refuse a library that is installed, but could not load what we would write for it."""
-    library = needs.packages[0]
-    if not installed_version(library):
-        return
-    for package, oldest, reason in needs.oldest:
-        version = installed_version(package)
-        if version and version != "0" and release(version) < release(oldest):
-            raise ToolchainError(
-                f"{package} {version} is installed, and {reason}.",
-                "Give --compile skip to prepare for another machine. For this one, take a newer image, or run:\n"
-                f"  {install_command(library)} '{package}>={oldest}'",
-            )
+    if lagging := too_old(needs):
+        package, oldest, reason = lagging
+        raise ToolchainError(
+            f"{package} {installed_version(package)} is installed, and {reason}.",
+            "Give --compile skip to prepare for another machine. For this one, take a newer image, or run:\n"
+            f"  {install_command(needs.packages[0], f'{package}>={oldest}')}",
+        )
+
+
+def too_old(needs: Requirements) -> Oldest | None:
+    """The first floor that an installed library, or a package beneath it, does not reach."""
+    for floor in needs.oldest if installed_version(needs.packages[0]) else ():
+        version = installed_version(floor.package)
+        if version and version != "0" and release(version) < release(floor.version):
+            return floor
+    return None
 
 
 def find_compiler() -> Path:

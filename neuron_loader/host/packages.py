@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import re
-import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +11,6 @@ from typing import Literal
 from packaging.version import InvalidVersion, Version
 
 from neuron_loader.host.files import text_or_empty
-
-NEURON_INDEX = "https://pip.repos.neuron.amazonaws.com"
-NEURON_PIP = f"pip install --extra-index-url {NEURON_INDEX}"
-
-# The least version of each that is real. Without a floor, pip may settle for an empty placeholder.
-NEURON_FLOORS = {
-    "transformers-neuronx": "0.10",
-    "neuronx-distributed-inference": "0.2",
-    "neuronx-distributed": "0.2",
-    "torch-neuronx": "1.13",
-    "libneuronxla": "2.0",
-    "neuronx-cc": "2.0",
-    "vllm-neuron": "0.2",
-}
 
 _PLACEHOLDER_MARK = "WRONG PACKAGE"
 _VERSION_FILES = ("__init__.py", "_version.py", "version.py", "version/__init__.py")
@@ -88,16 +73,6 @@ def parse_version(text: str) -> Version | None:
 def release(text: str) -> tuple[int, ...]:
     """The numbers of a version, for comparing: (0, 6, 6) for "0.6.6.post1+neuron215". Empty if it is not one."""
     return version.release if (version := parse_version(text)) else ()
-
-
-def requirement(dist: str) -> str:
-    """How to ask pip for a Neuron package so that a placeholder will not do."""
-    return f"{dist}>={NEURON_FLOORS[dist]}"
-
-
-def install_command(*dists: str) -> str:
-    """The command that installs these Neuron packages, replacing any placeholder."""
-    return f"{NEURON_PIP} {shlex.join(map(requirement, dists))}"
 
 
 def _module_path(name: str) -> Path | None:

@@ -1,6 +1,5 @@
 """The releases of the Neuron SDK, which one a host is on, and install advice that stays within one."""
 
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,11 +35,15 @@ class Sdk:
     """What AWS's guides install with it, as `--for-vllm` has them."""
 
     def __str__(self) -> str:
-        libraries = {loader.library: loader.layout for loader in LOADERS if loader.library in self.versions}
+        libraries = {loader.library: loader.layout for loader in LOADERS if self.serves(loader.library)}
         parts = [f"{self.release}, for {', '.join(self.families)}"]
         parts += [f"{name} {self.versions[name][-1]} (--layout {layout})" for name, layout in libraries.items()]
         parts += [f"vLLM {' or '.join(self.vllm)}"] if self.vllm else []
         return "; ".join(parts)
+
+    def serves(self, library: str) -> bool:
+        """Whether it has a release of the library that can load our files."""
+        return self.meets(_USABLE.get(library) or Requirement(library))
 
     def meets(self, need: Requirement) -> bool:
         return any(need.specifier.contains(build) for build in self.versions.get(need.name, ()))
@@ -85,6 +88,8 @@ def _parsed(name: str, families: tuple[str, ...], versions: str, vllm: str) -> S
 SDKS = tuple(_parsed(*row) for row in _TABLE)
 _RECOMMENDED = (2, 28)
 """The last for Inf2, and one whose libraries we have run."""
+_USABLE = {"neuronx-distributed-inference": Requirement("neuronx-distributed-inference>=0.5")}
+"""Earlier releases take other tensors than we write."""
 
 
 def host_sdk() -> Sdk | None:
@@ -95,7 +100,7 @@ def host_sdk() -> Sdk | None:
 def sdk_for(needs: Sequence[Requirement], instance: Instance | None) -> Sdk:
     """The release to install from: the host's own, unless it cannot meet a need or has left the instance behind."""
     sdks = [sdk for sdk in SDKS if instance is None or instance.family in sdk.families]
-    for need in needs:
+    for need in (*needs, *(_USABLE[need.name] for need in needs if need.name in _USABLE)):
         sdks = [sdk for sdk in sdks if sdk.meets(need)] or sdks
     return _likeliest(sdks)
 
@@ -115,11 +120,10 @@ def requirements(*wanted: str, instance: Instance | None = None) -> list[str]:
 
 
 def usual_library(instance: Instance | None = None) -> str:
-    """The library to install where there is none: the one that vLLM would use, or else the oldest of the SDK's."""
-    if (vllm := installed_vllm()) and vllm.era.loaders:
-        return vllm.era.loader((), os.environ).library
-    sdk = sdk_for((), instance or find_instance())
-    return next((loader.library for loader in LOADERS if loader.library in sdk.versions), LOADERS[-1].library)
+    """The library to install where there is none: the SDK's, and of two the one that vLLM prefers, or the older."""
+    sdk, vllm = sdk_for((), instance or find_instance()), installed_vllm()
+    libraries = [loader.library for loader in (vllm and vllm.era.loaders) or LOADERS]
+    return next(filter(sdk.serves, libraries), libraries[-1])
 
 
 def install_command(*wanted: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from neuron_loader.backends import BACKENDS
+from neuron_loader.compiling.toolchain import too_old
 from neuron_loader.host.packages import installed_version
 from neuron_loader.host.vllm_eras import ADD_ON, installed_vllm
 
@@ -15,11 +16,16 @@ class Surroundings:
     vllm: str | None = None
     """The installed vLLM, as --for-vllm would name it."""
     layouts: tuple[str, ...] = ()
-    """Those whose library is installed, the newest library first."""
+    """Those whose library is installed, the newest library first. One that is too old yields to any other."""
     has_vllm_neuron: bool = False
 
     @classmethod
     def here(cls) -> "Surroundings":
-        installed = (name for name, backend in reversed(BACKENDS.items()) if installed_version(backend.distribution))
+        installed = installed_layouts()
+        usable = tuple(name for name in installed if not too_old(BACKENDS[name].requirements))
         vllm = installed_vllm()
-        return cls(dict(os.environ), vllm and vllm.number, tuple(installed), bool(installed_version(ADD_ON)))
+        return cls(dict(os.environ), vllm and vllm.number, usable or installed, bool(installed_version(ADD_ON)))
+
+
+def installed_layouts() -> tuple[str, ...]:
+    return tuple(name for name, backend in reversed(BACKENDS.items()) if installed_version(backend.distribution))

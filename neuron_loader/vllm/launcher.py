@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.errors import InputError, ToolchainError
+from neuron_loader.backends import BACKENDS
+from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.compiling.toolchain import too_old
+from neuron_loader.errors import InputError, ToolchainError, UnsupportedError
 from neuron_loader.events import Progress, note
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import installed_version
@@ -20,7 +24,8 @@ from neuron_loader.host.vllm_eras import (
     installed_vllm,
     numbered,
 )
-from neuron_loader.request.surroundings import Surroundings
+from neuron_loader.request import vllm_presets
+from neuron_loader.request.surroundings import installed_layouts
 from neuron_loader.store.manifest import is_prepared, read_manifest
 from neuron_loader.vllm import extras, load_format
 from neuron_loader.vllm.command_line import SHARED, Launch
@@ -59,10 +64,10 @@ def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Prog
 
 def _choose_loader(launch: Launch, vllm: Vllm, layout: str | None) -> Loader | None:
     """The loader that this vLLM will use, or None if it will drive none of our libraries."""
-    loader = vllm.era.loader(Surroundings.here().layouts, launch.environ) if vllm.era.loaders else None
+    loader = vllm.era.loader(installed_layouts(), launch.environ) if vllm.era.loaders else None
     if loader:
         stored = read_manifest(Path(launch.model)).settings.layout if is_prepared(launch.model) else None
-        loader = _steered(launch, loader, layout or stored)
+        loader = _steered(launch, loader, layout or stored or _usable_instead(launch, vllm, loader))
     needed = (loader.add_on or loader.library) if loader else ADD_ON
     if not installed_version(needed):
         if Trait.LOAD_FORMATS in vllm.era.traits and find_instance() is None:
@@ -71,6 +76,17 @@ def _choose_loader(launch: Launch, vllm: Vllm, layout: str | None) -> Loader | N
     if loader and layout not in (None, loader.layout):
         raise InputError(f"--layout is {layout}, but {vllm} will use {loader.layout} here.", "Leave it out.")
     return loader
+
+
+def _usable_instead(launch: Launch, vllm: Vllm, usual: Loader) -> str | None:
+    """Where vLLM prefers a library that is too old for us, the layout of another that serves this model."""
+    usable = [name for name in installed_layouts() if not too_old(BACKENDS[name].requirements)]
+    if usual.layout in usable or not set(usable) & set(vllm.era.layouts):
+        return None
+    with suppress(UnsupportedError):
+        family = open_checkpoint(launch.model).architecture.family
+        return next((name for name in usable if vllm_presets.serves(vllm.number, name, family)), None)
+    return None
 
 
 def _steered(launch: Launch, usual: Loader, layout: str | None) -> Loader:

@@ -15,6 +15,7 @@ from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import check_fit
+from neuron_loader.compiling.toolchain import too_old
 from neuron_loader.errors import (
     InputError,
     MismatchError,
@@ -120,8 +121,9 @@ def _is_our_limit(error: Exception, loader: Loader) -> bool:
         return True
     if isinstance(error, InputError | ResourceError) and not isinstance(error, MismatchError):
         return False
-    version = installed_version(loader.library)
-    return bool(version) and release(version or "")[:2] not in BACKENDS[loader.layout].vllm.known_releases
+    backend, version = BACKENDS[loader.layout], installed_version(loader.library)
+    is_unknown = version and release(version)[:2] not in backend.vllm.known_releases
+    return bool(is_unknown or too_old(backend.requirements))
 
 
 def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:

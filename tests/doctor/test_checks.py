@@ -188,7 +188,7 @@ def sound_but(host, **versions):
         (
             {"vllm": "2.24.0.0"},
             "no release",
-            "neuronx-distributed-inference==0.4.* torch-neuronx==2.7.0.2.8.* neuronx-cc==2.19.*",
+            "transformers-neuronx==0.13.* torch-neuronx==2.7.0.2.8.* neuronx-cc==2.19.*",
         ),
         (  # An SDK that has left Inf2 behind.
             {"neuronx_cc": "2.25.3371.0", "torch_neuronx": "2.9.0.2.14.27725"},

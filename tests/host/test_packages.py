@@ -4,7 +4,6 @@ import pytest
 
 from neuron_loader.host.packages import (
     PackageState,
-    install_command,
     installed_version,
     package_state,
     release,
@@ -55,9 +54,3 @@ def test_a_source_tree_that_states_no_version(site):
 )
 def test_release(version, numbers):
     assert release(version) == numbers
-
-
-def test_the_install_command_cannot_settle_for_a_placeholder():
-    assert install_command("neuronx-cc") == (
-        "pip install --extra-index-url https://pip.repos.neuron.amazonaws.com 'neuronx-cc>=2.0'"
-    )

@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from neuron_loader.backends import BACKENDS
 from neuron_loader.host import sdk
 from neuron_loader.host.instances import find_instance
+from neuron_loader.host.packages import release
 from neuron_loader.host.vllm_eras import numbered
 
 PAGE = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
@@ -32,6 +34,15 @@ def test_a_release_is_known_by_its_packages_and_is_advised_to_stay(row, installe
     installed |= {dist: f"{builds[-1]}.123" for dist, builds in row.versions.items()}
     assert sdk.host_sdk() == row
     assert sdk.requirements("neuronx-cc") == [f"neuronx-cc=={row.versions['neuronx-cc'][0]}.*"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=list(BACKENDS))
+def test_no_release_is_advised_to_get_a_library_that_we_refuse(backend, installed):
+    floors = {floor.package: release(floor.version) for floor in backend.requirements.oldest}
+    for row in sdk.SDKS:
+        installed["neuronx-cc"] = row.versions["neuronx-cc"][0]
+        pin = sdk.requirements(backend.distribution, instance=find_instance("inf2.xlarge"))[0]
+        assert floors.get(backend.distribution, ()) <= release(pin.split("==")[1].removesuffix(".*")), row.release
 
 
 def test_a_need_that_the_host_s_release_cannot_meet_moves_everything_but_not_past_the_instance(installed):

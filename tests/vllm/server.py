@@ -5,9 +5,8 @@ import os
 import signal
 import subprocess
 import time
-import urllib.error
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from tests.doubles import tnx
@@ -112,21 +111,23 @@ class Process(subprocess.Popen):
 def complete(model, prompts, tokens):
     """The greedy continuation of each prompt."""
     body = {"model": str(model), "prompt": prompts, "max_tokens": tokens, "temperature": 0}
-    try:
-        choices = json.loads(_fetch("/v1/completions", json.dumps(body).encode()))["choices"]
-    except urllib.error.HTTPError as error:
+    status, answer = _fetch("POST", "/v1/completions", json.dumps(body))
+    if status != 200:
         time.sleep(2)  # the server logs its traceback after it has answered
-        raise AssertionError(error.read().decode()) from error
+        raise AssertionError(answer)
+    choices = json.loads(answer)["choices"]
     return [choice["text"] for choice in sorted(choices, key=lambda choice: choice["index"])]
 
 
-def _fetch(path, body=None, timeout=START_SECONDS):
-    request = urllib.request.Request(f"http://127.0.0.1:8000{path}", body, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
-        return response.read()
+def _fetch(method, path, body=None, timeout=START_SECONDS):
+    """We hang up first. If the server did, its port would linger, and some releases could not start on it."""
+    with closing(HTTPConnection("127.0.0.1", 8000, timeout=timeout)) as connection:
+        connection.request(method, path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 def _is_up():
-    with suppress(OSError):
-        return bool(_fetch("/v1/models", timeout=5))
+    with suppress(OSError, HTTPException):
+        return _fetch("GET", "/v1/models", timeout=5)[0] == 200
     return False

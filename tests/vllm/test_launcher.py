@@ -79,6 +79,13 @@ def test_a_build_with_two_libraries_is_steered_to_the_folder_s(install, model, m
         launch(model=folder)
 
 
+def test_a_library_that_is_too_old_for_us_yields_to_the_other(install, model):
+    install("neuron-2.22", vllm="0.7.2.dev0", neuronx_distributed_inference="0.2.0", **TNX)
+    assert neuron_loader.plan(model).settings.layout == "tnx"
+    assert launch(model=model).environ["VLLM_NEURON_FRAMEWORK"] == "transformers-neuronx"
+    assert "VLLM_NEURON_FRAMEWORK" not in launch(model=with_config(model, model_type="dbrx")).environ
+
+
 def test_a_vllm_neuron_that_needs_no_files_is_started_as_it_is(install, model):
     folder = str(neuron_loader.prepare(model, compile="skip").path)
     install("vllm-neuron 0.21", vllm="0.24.0", vllm_neuron="0.24.0.1.1.0")

@@ -230,6 +230,13 @@ def test_an_unknown_family_goes_to_stock(load_weights, checkpoint, caplog):
     assert "NONSENSE" not in caplog.text
 
 
+def test_a_library_that_is_too_old_goes_to_stock_before_any_converting(load_weights, checkpoint, caplog):
+    with caplog.at_level(logging.INFO):
+        assert load_weights(checkpoint, nxdi_call(), neuronx_distributed_inference="0.2.0") == "stock"
+    assert "0.2.0 is installed" in caplog.text
+    assert "Converting" not in caplog.text
+
+
 def test_a_prepared_folder_never_goes_to_stock(load_weights, checkpoint):
     folder = neuron_loader.prepare(checkpoint, for_vllm="0.6.2", **SHAPES).path
     with pytest.raises(UnsupportedError, match="unroll"):
