@@ -64,7 +64,7 @@ def model_class(config: dict[str, Any]) -> Any:
     family = config["model_type"]
     package = f"neuronx_distributed_inference.models.{family}"
     try:
-        return getattr(import_module(f"{package}.modeling_{family}"), SUPPORTED[family].library_class)
+        return getattr(import_module(f"{package}.modeling_{family}"), str(SUPPORTED[family].library_class))
     except ImportError as error:
         if error.name != package or family != "mistral":
             raise ToolchainError(
