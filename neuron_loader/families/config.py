@@ -103,6 +103,10 @@ class Architecture:
     tied: bool
     sliding_window: int | None = None
     """Where it applies to every layer."""
+    unrotated_layers: tuple[int, ...] = ()
+    dense_layers: tuple[int, ...] = ()
+    """Those that have one MLP, `dense_mlp` wide, although the others have experts."""
+    dense_mlp: int = 0
 
     @property
     def even_head_dim(self) -> float:
@@ -132,6 +136,10 @@ class Architecture:
             raise InputError(f"{name}: num_key_value_heads ({kv_heads}) does not divide the {heads} heads.", _MEND)
         if hidden % heads and config.get("head_dim") is None:
             raise InputError(f"{name}: the {heads} attention heads do not divide hidden_size ({hidden}).", _MEND)
+        try:
+            unrotated, dense = family.unrotated_layers(config, layers), family.dense_layers(config, layers)
+        except ValueError as error:
+            raise InputError(f"{name}: {error}.", _MEND) from error
         return cls(
             family=kind,
             hidden=hidden,
@@ -145,6 +153,9 @@ class Architecture:
             max_positions=None if family.alibi else count("max_position_embeddings", "n_positions"),
             tied=config.get("tie_word_embeddings", family.defaults["tie_word_embeddings"]),
             sliding_window=(config.get("sliding_window") or None) if family.windowed else None,
+            unrotated_layers=tuple(unrotated),
+            dense_layers=tuple(dense),
+            dense_mlp=count("intermediate_size") if dense else 0,
         )
 
 

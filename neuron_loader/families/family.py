@@ -1,8 +1,22 @@
 """What there is to know of a model family: its config, its tensors' names, and its traits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+ChooseLayers = Callable[[Mapping[str, Any], int], Sequence[int]]
+"""Picks layers, given a config and how many there are. A ValueError says what is wrong with the config."""
+
+
+class Scales(NamedTuple):
+    """Constants by which a model scales its activations."""
+
+    embedding: float = 1.0
+    scores: float | None = None
+    """None is one over the root of the head size."""
+    branches: float = 1.0
+    """What attention and the MLP add to the residual stream."""
+    logits_divisor: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +68,11 @@ class Family:
     alibi: bool = False
     windowed: bool = False
     """Whether `sliding_window` applies to every layer, with no other field to turn it on."""
+    scales: Callable[[Mapping[str, Any]], Scales] = lambda config: Scales()
+    unrotated_layers: ChooseLayers = lambda config, layers: ()
+    """Those without a rotary embedding."""
+    dense_layers: ChooseLayers = lambda config, layers: ()
+    """Those that have Llama's MLP in place of experts."""
 
     @property
     def rotary(self) -> bool:

@@ -1,8 +1,20 @@
-"""Qwen3-MoE: a Qwen3 whose MLP is a mixture of experts."""
+"""Qwen3-MoE: a Qwen3 whose MLP is a mixture of experts, in all layers or in some."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from neuron_loader.families import qwen2, qwen3
+
+
+def _dense_layers(config: Mapping[str, Any], layers: int) -> list[int]:
+    listed, step = config.get("mlp_only_layers", []), config.get("decoder_sparse_step", 1)
+    if not isinstance(listed, list) or any(type(index) is not int for index in listed):
+        raise ValueError("mlp_only_layers is not a list of layer numbers")
+    if type(step) is not int or step < 1:
+        raise ValueError("decoder_sparse_step is not a positive whole number")
+    return [index for index in range(layers) if index in listed or (index + 1) % step]
+
 
 FAMILY = replace(
     qwen3.FAMILY,
@@ -20,4 +32,5 @@ FAMILY = replace(
     router="mlp.gate",
     mlp_in=("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
     mlp_out="mlp.experts.{}.down_proj",
+    dense_layers=_dense_layers,
 )

@@ -82,24 +82,28 @@ class Reader:
 
     def layer(self, index: int) -> Layer:
         model, family = self.model, self.family
-        at, role = family.layer.format(index), f"layers.{index}."
-        experts = range(model.experts or 1)
-        attention_bias, mlp_bias = self._has_bias("attention_bias"), self._has_bias("mlp_bias")
+        at, role, bias = family.layer.format(index), f"layers.{index}.", self._has_bias("attention_bias")
+        mlp, width, experts = family, model.mlp, model.experts
+        if index in model.dense_layers:
+            mlp, width, experts = FAMILIES["llama"], model.dense_mlp, 0
 
         def down(expert: int) -> Module:
-            module = self._linear(at + family.mlp_out.format(expert), model.hidden, model.mlp, mlp_bias)
+            module = self._linear(at + mlp.mlp_out.format(expert), model.hidden, width, self._has_bias("mlp_bias"))
             return self._quantized(f"{role}mlp.down_proj", module)
 
-        out = self._linear(at + family.attention_out, model.hidden, model.heads * model.head_dim, attention_bias)
+        out = self._linear(at + family.attention_out, model.hidden, model.heads * model.head_dim, bias)
         return Layer(
             attention_norm=self.norm(at + family.attention_norm),
-            qkv=self._qkv(at, role, attention_bias or family.biases == "qkv"),
+            qkv=self._qkv(at, role, bias or family.biases == "qkv"),
             head_norms=[self.norm(at + name, model.head_dim) for name in family.head_norms],
             attention_out=self._quantized(f"{role}self_attn.o_proj", out),
             mlp_norm=self.norm(at + family.mlp_norm),
-            router=self._linear(at + family.router, model.experts, model.hidden) if family.router else None,
-            mlp_in=[self._mlp_in(at, role, expert, mlp_bias) for expert in experts],
-            mlp_out=[down(expert) for expert in experts],
+            router=self._linear(at + mlp.router, experts, model.hidden) if mlp.router else None,
+            mlp_in=[
+                self._mlp_in([at + name.format(expert) for name in mlp.mlp_in], role, width)
+                for expert in range(experts or 1)
+            ],
+            mlp_out=[down(expert) for expert in range(experts or 1)],
         )
 
     def norm(self, name: str, size: int | None = None) -> Module:
@@ -168,14 +172,14 @@ class Reader:
             for part, order in zip(roles, orders, strict=True)
         ]
 
-    def _mlp_in(self, at: str, role: str, expert: int, bias: bool) -> list[Module]:
-        model, names = self.model, [at + name.format(expert) for name in self.family.mlp_in]
+    def _mlp_in(self, names: Sequence[str], role: str, width: int) -> list[Module]:
+        model, bias = self.model, self._has_bias("mlp_bias")
         roles = f"{role}mlp.gate_proj", f"{role}mlp.up_proj"
         if self.family.mlp_packed:
-            packed = self._linear(names[0], 2 * model.mlp, model.hidden, bias)
-            return [self._quantized(part, packed).pick_outputs((half,), model.mlp) for half, part in enumerate(roles)]
+            packed = self._linear(names[0], 2 * width, model.hidden, bias)
+            return [self._quantized(part, packed).pick_outputs((half,), width) for half, part in enumerate(roles)]
         return [
-            self._quantized(part, self._linear(name, model.mlp, model.hidden, bias))
+            self._quantized(part, self._linear(name, width, model.hidden, bias))
             for part, name in zip(roles[-len(names) :], names, strict=True)
         ]
 

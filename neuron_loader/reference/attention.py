@@ -1,6 +1,5 @@
 """Causal self-attention over all ranks, with a key/value cache."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,6 +58,8 @@ class Attention:
     head_dim: int
     frequencies: Floats | None
     window: int | None
+    scale: float | None = None
+    """Of the scores, if it is not one over the root of `head_dim`."""
 
     def __call__(self, x: Floats, history: History, start: int) -> Floats:
         projections = zip(*(rank.project(x) for rank in self.ranks), strict=True)
@@ -84,7 +85,7 @@ class Attention:
         context = np.empty_like(queries)
         for head in range(heads):
             kv_head = head // (heads // kv_heads)
-            scores = queries[:, head] @ keys[:, kv_head].T / math.sqrt(self.head_dim)
+            scores = queries[:, head] @ keys[:, kv_head].T * (self.scale or self.head_dim**-0.5)
             scores[unseen] = -np.inf
             context[:, head] = softmax(scores) @ values[:, kv_head]
         return context

@@ -28,10 +28,11 @@ class DecoderLayer:
     attention: Attention
     mlps: Sequence[tuple[Norm, Callable[[Floats], Floats]]]
     """For each rank, its copy of the norm and its share of the MLP."""
+    branch_scale: float = 1.0
 
     def __call__(self, x: Floats, history: History, start: int) -> Floats:
-        x = x + self.attention(x, history, start)
-        return x + total(mlp(norm(x)) for norm, mlp in self.mlps)
+        x = x + self.branch_scale * self.attention(x, history, start)
+        return x + self.branch_scale * total(mlp(norm(x)) for norm, mlp in self.mlps)
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ class Model:
         x = np.vstack([self._decode(token_ids[start : start + TOKENS_AT_ONCE], cache) for start in starts])
         if last_only:
             x = x[-1:]
-        return np.hstack([head(norm(x)) for norm, head in self.heads])[:, : self.recipe.vocab]
+        logits = np.hstack([head(norm(x)) for norm, head in self.heads])[:, : self.recipe.vocab]
+        logits /= self.recipe.scales.logits_divisor
+        return logits
 
     def _decode(self, token_ids: Sequence[int], cache: Cache) -> Floats:
-        x = self.tokens(token_ids)
+        x = self.tokens(token_ids) * self.recipe.scales.embedding
         if self.positions:
             x += self.positions(range(cache.length, cache.length + len(x)))
         for layer, history in zip(self.layers, cache.layers, strict=True):

@@ -1,15 +1,15 @@
 """What the model needs from config.json: the numbers and functions that no tensor's shape gives away."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from neuron_loader.errors import UnsupportedError
-from neuron_loader.families import FAMILIES
+from neuron_loader.families import FAMILIES, granite
 from neuron_loader.families.config import Architecture
-from neuron_loader.families.family import Family
+from neuron_loader.families.family import Family, Scales
 from neuron_loader.families.features import EXACT_UP_TO, Honoured, unhonoured
 from neuron_loader.reference.stored import Floats
 from neuron_loader.store.manifest import Folder
@@ -17,7 +17,8 @@ from neuron_loader.store.manifest import Folder
 _HONOURED: Honoured = {
     "rope_scaling": ("llama3",),
     **dict.fromkeys(("hidden_act", "activation_function", "layer_norm_epsilon", "head_dim", "sliding_window")),
-    **dict.fromkeys(("attention_bias", "mlp_bias")),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "mlp_only_layers", "decoder_sparse_step")),
+    **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval", *granite.MULTIPLIERS)),
 }
 
 
@@ -35,6 +36,9 @@ class Recipe:
     """Of the rotary embedding, or None where positions are learned."""
     window: int | None
     experts_per_token: int
+    dense_layers: Container[int]
+    unrotated_layers: Container[int]
+    scales: Scales
 
     @classmethod
     def of(cls, folder: Folder) -> "Recipe":
@@ -59,6 +63,9 @@ class Recipe:
             frequencies=_frequencies(folder, shape.head_dim) if family.rotary else None,
             window=config.get("sliding_window") if family.windowed else None,
             experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
+            dense_layers=shape.dense_layers,
+            unrotated_layers=shape.unrotated_layers,
+            scales=family.scales(config),
         )
 
 

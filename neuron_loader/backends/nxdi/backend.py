@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.nxd.weights import heads
 from neuron_loader.backends.nxdi import estimates, options, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.vllm import NxdiDialect
@@ -44,7 +45,7 @@ class Nxdi(Backend):
     vllm = NxdiDialect()
 
     stored_keywords = staticmethod(options.storage)
-    heads = staticmethod(options.heads)
+    heads = staticmethod(heads)
     kv_cache = staticmethod(estimates.kv_cache)
     host_memory = staticmethod(estimates.host_memory)
 
@@ -117,6 +118,6 @@ class Nxdi(Backend):
         return load_model(request.folder, request.settings, self.compile(request).path, request.progress)
 
     def reference(self, folder: Folder, recipe: Recipe) -> Model:
-        from neuron_loader.backends.nxdi.reference import assemble
+        from neuron_loader.backends.nxd.reference import assemble
 
-        return assemble(folder, recipe)
+        return assemble(folder, weights.WEIGHTS, recipe)

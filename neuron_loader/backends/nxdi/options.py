@@ -7,8 +7,6 @@ from neuron_loader.backends.keywords import Only, Rule, check_keywords
 from neuron_loader.backends.nxdi.refusals import REFUSALS
 from neuron_loader.backends.refusals import Case, refuse_any
 from neuron_loader.families.config import Architecture
-from neuron_loader.plans import heads as arrange
-from neuron_loader.plans.heads import Heads
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
 LIBRARY = "NxD Inference"
@@ -78,12 +76,3 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
             "modules_to_not_convert": sorted(unconverted),
         }
     return facts
-
-
-def heads(model: Architecture, settings: Settings) -> Heads:
-    if settings.tp % model.kv_heads == 0:
-        return arrange.one_kv_head_a_rank(model, settings.tp)
-    if model.kv_heads % settings.tp == 0:
-        return Heads(arrange.as_stored(model.heads), arrange.as_stored(model.kv_heads))
-    # The model expects this, although the library's own sharder fails on it unless the heads are ungrouped.
-    return arrange.one_kv_head_each(model, settings.tp)

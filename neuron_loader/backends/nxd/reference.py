@@ -1,4 +1,4 @@
-"""Finds each part of the model in NxD Inference's files, where one file holds a rank of every layer."""
+"""Finds each part of the model in NxD's rank files, where one file holds a rank of every layer."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,16 @@ from neuron_loader.reference.stored import Tensors
 from neuron_loader.store.manifest import Folder
 
 
-def assemble(folder: Folder, recipe: Recipe) -> Model:
+def assemble(folder: Folder, weights: str, recipe: Recipe) -> Model:
+    """`weights` is where the rank files lie in the folder."""
     ranks = [
-        _Rank(Tensors.read(folder.path / f"weights/tp{rank}_sharded_checkpoint.safetensors"), rank, recipe)
+        _Rank(Tensors.read(folder.path / weights / f"tp{rank}_sharded_checkpoint.safetensors"), rank, recipe)
         for rank in range(folder.manifest.settings.tp)
     ]
     # Only an embedding that is cut by vocabulary needs to know its rank.
     cut_by_row = ranks[0].tensors.find("embed_tokens.rank_util.rank") is not None
     tokens = Embedding([rank.tensors.get("embed_tokens.weight") for rank in ranks], recipe.hidden, cut_by_row)
-    layers = [_layer(ranks, f"layers.{index}", recipe) for index in range(recipe.layers)]
+    layers = [_layer(ranks, index, recipe) for index in range(recipe.layers)]
     return Model(recipe, tokens, layers, [(rank.norm("norm"), rank.linear("lm_head")) for rank in ranks])
 
 
@@ -32,16 +33,18 @@ class _Rank:
         return Norm(self.tensors.get(f"{name}.weight"), self.recipe.epsilon)
 
     def linear(self, name: str, summed: bool = False) -> Linear:
-        """Where the ranks' results are `summed`, each has the whole bias and NxDI adds it once, after the sum."""
+        """Where the ranks' results are `summed`, each has the whole bias and NxD adds it once, after the sum."""
         bias = None if summed and self.rank else self.tensors.find(f"{name}.bias")
         return Linear(self.tensors.get(f"{name}.weight"), scale=self.tensors.find(f"{name}.scale"), bias=bias)
 
 
-def _layer(ranks: list[_Rank], layer: str, recipe: Recipe) -> DecoderLayer:
-    attention = Attention([_heads(rank, layer) for rank in ranks], recipe.head_dim, recipe.frequencies, recipe.window)
-    mlp = _mixture if recipe.experts_per_token else _mlp
+def _layer(ranks: list[_Rank], index: int, recipe: Recipe) -> DecoderLayer:
+    layer, frequencies = f"layers.{index}", None if index in recipe.unrotated_layers else recipe.frequencies
+    heads = [_heads(rank, layer) for rank in ranks]
+    attention = Attention(heads, recipe.head_dim, frequencies, recipe.window, recipe.scales.scores)
+    mlp = _mixture if recipe.experts_per_token and index not in recipe.dense_layers else _mlp
     mlps = [(rank.norm(f"{layer}.post_attention_layernorm"), mlp(rank, f"{layer}.mlp")) for rank in ranks]
-    return DecoderLayer(attention, mlps)
+    return DecoderLayer(attention, mlps, recipe.scales.branches)
 
 
 def _heads(rank: _Rank, layer: str) -> RankAttention:

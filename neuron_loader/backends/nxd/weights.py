@@ -1,0 +1,125 @@
+"""Where each module of a decoder goes in the rank files that NxD loads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from neuron_loader.families.config import Architecture
+from neuron_loader.plans import heads as arrange
+from neuron_loader.plans.heads import Heads
+from neuron_loader.plans.matrix import Matrix, Split, copied, cut_columns, cut_rows, fuse
+from neuron_loader.plans.modules import Layer, Module, Reader, cut_outputs
+from neuron_loader.plans.outputs import Output
+from neuron_loader.settings import Settings
+
+RANK_FILE = "tp{rank}_sharded_checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    """Makes outputs that have the same key and shape in every rank's file."""
+
+    name: str
+    tp: int
+    ranks: Sequence[int]
+    dtype: str
+
+    @classmethod
+    def of(cls, folder: str, settings: Settings) -> "RankFiles":
+        return cls(f"{folder}/{RANK_FILE}", settings.tp, settings.ranks or range(settings.tp), settings.dtype.upper())
+
+    def tensor(self, key: str, dtype: str, split: Split, *shape: int) -> Output:
+        return Output(self.name, key, dtype, shape, split, self.ranks)
+
+    def matrix(self, key: str, dtype: str, split: Split) -> Output:
+        return self.tensor(key, dtype, split, split.height, split.width)
+
+    def rank_number(self, name: str) -> Output:
+        return self.tensor(f"{name}.rank", "I32", cut_rows(Matrix.column(range(self.tp)), self.tp), 1)
+
+    def norm(self, name: str, norm: Module) -> Iterator[Output]:
+        yield self.tensor(f"{name}.weight", self.dtype, copied(norm.weight).T, norm.weight.height)
+
+    def by_outputs(self, name: str, modules: Sequence[Module]) -> Iterator[Output]:
+        return self._linear(name, modules[0], *cut_outputs(modules, self.tp))
+
+    def by_inputs(self, name: str, module: Module) -> Iterator[Output]:
+        bias, scales = (copied(column) if column else None for column in (module.bias, module.scales))
+        return self._linear(name, module, cut_columns(module.weight, self.tp), bias, scales)
+
+    def _linear(
+        self, name: str, module: Module, weight: Split, bias: Split | None, scales: Split | None
+    ) -> Iterator[Output]:
+        yield self.matrix(f"{name}.weight", module.quantized_dtype or self.dtype, weight)
+        if scales:
+            yield self.tensor(f"{name}.scale", "F32", scales.T, scales.height, 1)
+        if bias:
+            yield self.tensor(f"{name}.bias", self.dtype, bias.T, bias.height)
+
+
+def heads(model: Architecture, settings: Settings) -> Heads:
+    """How attention heads are padded and repeated."""
+    if settings.tp % model.kv_heads == 0:
+        return arrange.one_kv_head_a_rank(model, settings.tp)
+    if model.kv_heads % settings.tp == 0:
+        return Heads(arrange.as_stored(model.heads), arrange.as_stored(model.kv_heads))
+    # The models expect this, although the libraries' own sharders fail on it unless the heads are ungrouped.
+    return arrange.one_kv_head_each(model, settings.tp)
+
+
+def decoder(
+    reader: Reader,
+    files: RankFiles,
+    heads: Heads,
+    *,
+    fused_qkv: bool,
+    vocab_parallel: bool = False,
+    told_their_rank: Sequence[str] = (),
+) -> Iterator[Output]:
+    """Every weight of the model. `told_their_rank` names the modules, in each layer, that hold the rank's number."""
+    for index in range(reader.model.layers):
+        at, layer = f"layers.{index}.", reader.layer(index)
+        yield from files.norm(f"{at}input_layernorm", layer.attention_norm)
+        yield from _attention(files, at, layer, heads, reader.model.head_dim, fused_qkv)
+        yield from files.norm(f"{at}post_attention_layernorm", layer.mlp_norm)
+        yield from _experts(files, at, layer.router, layer) if layer.router else _mlp(files, at, layer)
+        yield from (files.rank_number(at + module) for module in told_their_rank)
+    yield from files.norm("norm", reader.norm(reader.family.final_norm))
+    yield from files.by_outputs("lm_head", [reader.head(stored_beats_tied=False)])
+    cut = cut_rows if vocab_parallel else cut_columns
+    yield files.matrix("embed_tokens.weight", files.dtype, cut(Matrix.of(reader.embedding()), files.tp))
+    if vocab_parallel:
+        yield files.rank_number("embed_tokens.rank_util")
+
+
+def stored_name(source_name: str, fused: bool) -> str:
+    parent, _, module = source_name.rpartition(".")
+    if module in ("q_proj", "k_proj", "v_proj"):
+        return f"{parent}.qkv_proj.{'Wqkv' if fused else module}"
+    return f"{source_name}.o_proj" if module == "o_proj" else source_name
+
+
+def _attention(files: RankFiles, at: str, layer: Layer, heads: Heads, head_dim: int, fused: bool) -> Iterator[Output]:
+    qkv, out = layer.attention_with(heads, head_dim)
+    for letter, modules in zip("qkv", [qkv] if fused else [[module] for module in qkv], strict=False):
+        yield from files.by_outputs(stored_name(f"{at}self_attn.{letter}_proj", fused), modules)
+    yield from files.by_inputs(stored_name(f"{at}self_attn.o_proj", fused), out)
+    for letter, norm in zip("qk", layer.head_norms, strict=False):
+        yield from files.norm(f"{at}self_attn.{letter}_layernorm", norm)
+
+
+def _mlp(files: RankFiles, at: str, layer: Layer) -> Iterator[Output]:
+    ((gate, up),), (down,) = layer.mlp_in, layer.mlp_out
+    yield from files.by_outputs(f"{at}mlp.gate_proj", [gate])
+    yield from files.by_outputs(f"{at}mlp.up_proj", [up])
+    yield from files.by_inputs(f"{at}mlp.down_proj", down)
+
+
+def _experts(files: RankFiles, at: str, router: Module, layer: Layer) -> Iterator[Output]:
+    """Every rank holds a share of every expert, transposed, one expert after another."""
+    yield files.matrix(f"{at}mlp.router.linear_router.weight", files.dtype, copied(router.weight))
+    for name, experts in (
+        ("gate_up_proj", [cut_outputs(modules, files.tp)[0].T for modules in layer.mlp_in]),
+        ("down_proj", [cut_columns(module.weight, files.tp).T for module in layer.mlp_out]),
+    ):
+        shape = len(experts), experts[0].height, experts[0].width
+        yield files.tensor(f"{at}mlp.expert_mlps.mlp_op.{name}.weight", files.dtype, fuse(experts), *shape)
