@@ -1,7 +1,7 @@
 """`generate`: greedy text from a prepared folder, on the CPU, to check it before paying for an instance."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Event, Progress, note
 from neuron_loader.reference.model import Model
-from neuron_loader.reference.text import as_chat, continuation, end_tokens, open_tokenizer
+from neuron_loader.reference.text import Messages, as_chat, continuation, end_tokens, open_tokenizer
 from neuron_loader.store.manifest import open_folder, reading
 
 
@@ -22,7 +22,7 @@ class Generated:
     token_ids: list[int]
     """The new tokens, with the end token if the model gave one."""
     text: str
-    """The same as text, without special tokens."""
+    """The same as text, without the end token."""
 
     def to_json(self) -> dict[str, Any]:
         return {"token_ids": self.token_ids, "text": self.text}
@@ -30,7 +30,7 @@ class Generated:
 
 def generate(
     path: str | os.PathLike[str],
-    prompt: str,
+    prompt: str | Messages,
     *,
     max_new_tokens: int = 32,
     chat: bool = False,
@@ -38,20 +38,26 @@ def generate(
 ) -> Generated:
     """Continue `prompt` greedily, in float32, from the per-rank files in `path`.
 
-    With `chat`, the prompt is a user's turn in the model's chat template.
+    With `chat`, the prompt is a user's turn in the model's chat template. A list of messages, each with a `role` and
+    its `content`, is a whole conversation.
     """
     if max_new_tokens < 1:
         raise InputError(f"--max-new-tokens is {max_new_tokens}.", "Ask for at least 1.")
-    if any("\ud800" <= char <= "\udfff" for char in prompt):
-        raise InputError("--prompt is not valid UTF-8.", "Convert it from its encoding first.")
+    if not isinstance(prompt, str) and not _is_conversation(prompt):
+        raise InputError(
+            f"The messages are {prompt!r:.80}.", 'Give a list such as [{"role": "user", "content": "Hello"}].'
+        )
+    chat = chat or not isinstance(prompt, str)
     progress = progress or notebook_progress()
     with explaining_os_errors():
         opened = open_folder(path)
         with reading(opened):
             folder, model = opened.path, open_model(opened.path)
             tokenizer, ends = open_tokenizer(folder), end_tokens(folder)
-            # A chat template writes its own special tokens.
-            prompt_ids = tokenizer.encode(as_chat(folder, prompt) if chat else prompt, add_special_tokens=not chat).ids
+            text = as_chat(folder, prompt) if chat else str(prompt)
+            if any("\ud800" <= char <= "\udfff" for char in text):
+                raise InputError("The prompt is not valid UTF-8.", "Convert it from its encoding first.")
+            prompt_ids = tokenizer.encode(text, add_special_tokens=not chat).ids  # a template writes its own
             token_ids: list[int] = []
             for token in _greedy(model, prompt_ids, folder):
                 token_ids.append(token)
@@ -62,7 +68,14 @@ def generate(
                     break
             else:
                 note(progress, f"Stopped at the model's limit of {model.recipe.max_positions} positions.")
-    return Generated(token_ids, continuation(tokenizer, prompt_ids, token_ids))
+    reply = [token for token in token_ids if token not in ends]
+    return Generated(token_ids, continuation(tokenizer, prompt_ids, reply))
+
+
+def _is_conversation(turns: object) -> bool:
+    if not isinstance(turns, list | tuple) or not turns:
+        return False
+    return all(isinstance(turn, Mapping) and "role" in turn for turn in turns)
 
 
 def _greedy(model: Model, token_ids: list[int], folder: Path) -> Iterator[int]:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.backends import BACKENDS, make_plan
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.checkpoint.companions import has_tokenizer
+from neuron_loader.checkpoint.limits import keeping_to
 from neuron_loader.compiling.flags import aimed
 from neuron_loader.compiling.toolchain import find_toolchain, require_recent
 from neuron_loader.display import html_table, notebook_progress
@@ -103,13 +105,16 @@ def prepare(
     given = checked(options)
     with explaining_os_errors():
         target = find_instance(instance)
-        checkpoint = open_checkpoint(
-            model, keep_download=keep_download, progress=progress, **in_groups(given, "source")
-        )
+        with keeping_to(budget):
+            checkpoint = open_checkpoint(
+                model, keep_download=keep_download, progress=progress, **in_groups(given, "source")
+            )
         settings = aimed(resolve(checkpoint, given, progress), target if instance else None)
         plan = make_plan(checkpoint, settings)
         for warning in plan.warnings:
             warn(progress, warning)
+        if not has_tokenizer(checkpoint.companions):
+            warn(progress, f"{checkpoint.name} has no tokenizer, and a server needs one. --tokenizer MODEL adds it.")
         check_fit(checkpoint.architecture, plan, settings, target, progress)
         why_not = _why_not_compile("require" if cached_only and compile == "auto" else compile, settings)
 

@@ -1,5 +1,6 @@
 """Text to tokens and back, with the folder's own tokenizer, chat template and end tokens."""
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.text import read_json
 from neuron_loader.errors import InputError, NeuronLoaderError, UnsupportedError
 
+Messages = Sequence[Mapping[str, Any]]
+
 
 def open_tokenizer(folder: Path) -> Any:
     """Something with `encode` and `decode`, whose class depends on the version of tokenizers."""
@@ -19,7 +22,7 @@ def open_tokenizer(folder: Path) -> Any:
     if not path.is_file():
         raise UnsupportedError(
             f"{folder} has no tokenizer.json, because its checkpoint had none.",
-            "Save one into the checkpoint with transformers (`AutoTokenizer.save_pretrained`) and prepare it again.",
+            "Prepare it again with --tokenizer, and a model that has one.",
         )
     try:
         return _for_prompts(Tokenizer.from_file(str(path)))
@@ -41,9 +44,10 @@ def _for_prompts(tokenizer: Any) -> Any:
 
 def continuation(tokenizer: Any, prompt_ids: list[int], new_ids: list[int]) -> str:
     """The text that `new_ids` add. Decoded alone, they would lose their leading space under SentencePiece."""
-    before: str = tokenizer.decode(prompt_ids)
-    after: str = tokenizer.decode(prompt_ids + new_ids)
-    return after[len(before) :] if after.startswith(before) else str(tokenizer.decode(new_ids))
+    before, after, alone = (
+        str(tokenizer.decode(ids, skip_special_tokens=False)) for ids in (prompt_ids, prompt_ids + new_ids, new_ids)
+    )
+    return after[len(before) :] if after.startswith(before) else alone
 
 
 def end_tokens(folder: Path) -> set[int]:
@@ -56,8 +60,8 @@ def end_tokens(folder: Path) -> set[int]:
     return set()
 
 
-def as_chat(folder: Path, prompt: str) -> str:
-    """`prompt` as a user's turn, up to where the reply begins. The template comes from a stranger: it is sandboxed."""
+def as_chat(folder: Path, turns: str | Messages) -> str:
+    """A user's turn or a conversation, up to where the reply begins. A stranger's template runs in a sandbox."""
     config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     special_tokens = {
         name: token.get("content") if isinstance(token, dict) else token
@@ -69,13 +73,13 @@ def as_chat(folder: Path, prompt: str) -> str:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.globals.update(raise_exception=_raise_from_template, strftime_now=lambda form: f"{datetime.now():{form}}")
-    messages = [{"role": "user", "content": prompt}]
+    messages = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
     try:
         template = sandbox.from_string(source)
         return template.render(special_tokens, messages=messages, add_generation_prompt=True, tools=None)
     except Exception as error:  # a template can fail in any way that an expression can
         raise InputError(
-            f"The chat template in {folder} failed: {error}.", "Leave out --chat and write the turn into --prompt."
+            f"The chat template in {folder} failed: {error}.", "Change the turns, or write them out in --prompt."
         ) from error
 
 
@@ -88,7 +92,7 @@ def _chat_template(folder: Path, config: dict[str, Any]) -> str:
     if isinstance(template, dict):
         template = template.get("default")
     if not isinstance(template, str):
-        raise InputError(f"--chat: {folder} has no chat template.", "Leave out --chat.")
+        raise InputError(f"{folder} has no chat template.", "Give --prompt alone, or prepare it with --tokenizer.")
     return template
 
 

@@ -12,13 +12,16 @@ _STORE = "s3://BUCKET/PREFIX"
 def compile_elsewhere(request: Request) -> str:
     """A remedy that spells out every setting, so that both machines arrive at the same key."""
     source, options = request.folder.manifest.source, options_of(request.settings)
+    # Graphs follow from the shapes, which an adapter can change by adding tokens.
+    base = source.get("base")
+    origin = {"revision": (base or source).get("commit"), "adapter": base and source["model"]}
     shapes = to_flags(in_groups(options, "graphs"))
     versions = ", ".join(f"{name} {version}" for name, version in request.toolchain.versions.items())
     return "\n".join(
         [
             "Raise --compile-memory if this host has more to give. Otherwise compile on a larger machine, which needs "
             f"no Neuron device but the same versions ({versions}). Run there:",
-            _command(source["model"], *to_flags({"revision": source.get("commit"), **options, "compile": "require"})),
+            _command((base or source)["model"], *to_flags({**origin, **options, "compile": "require"})),
             _command("cache", "push", _STORE, "--only=graphs"),
             f"Then here, with a folder in place of {_STORE} if you prefer:",
             _command("cache", "pull", _STORE, "--only=graphs"),

@@ -57,6 +57,10 @@ class Options(TypedDict, total=False):
             "source", "Merge this LoRA adapter into the model: a folder, hub id or S3 prefix.", parsing.path, "ADAPTER"
         ),
     ]
+    tokenizer: Annotated[
+        str | os.PathLike[str] | None,
+        Option("source", "Take the tokenizer and chat template from this other model.", parsing.path, "MODEL"),
+    ]
     tp: Annotated[
         int | None,
         Option(

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 import pytest
-from click.testing import CliRunner
 
 import neuron_loader
 from benchmarks.make_checkpoint import SHAPES, make_checkpoint
@@ -17,7 +16,6 @@ from neuron_loader.capacity.subjects import Unprepared
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.cli.commands.plan import _lines
-from neuron_loader.cli.commands.prepare import command as prepare_command
 from neuron_loader.host.instances import find_instance
 from neuron_loader.units import GiB, KiB, MiB
 from tests.support.cases import keywords_of, load_case, source_of
@@ -235,8 +233,8 @@ def test_8_bits_are_offered_only_where_the_layout_takes_them(llama_70b, mixtral)
 
 def test_the_next_command_prepares_what_was_planned(tmp_path):
     forecast = plan(source_of("tnx/mistral-tp2", tmp_path / "a model"), max_model_len=64, compiler_flags="-O1")
-    done = CliRunner().invoke(prepare_command, [*shlex.split(forecast.next_command)[1:], "--json"])
-    assert json.loads(done.stdout)["settings"] == forecast.settings.to_json()
+    command = [sys.executable, "-m", "neuron_loader", *shlex.split(forecast.next_command)[1:], "--json"]
+    assert json.loads(subprocess.check_output(command))["settings"] == forecast.settings.to_json()
 
 
 @pytest.mark.parametrize("layout", ["tnx", "nxdi"])

@@ -277,6 +277,9 @@ def test_a_hit_needs_no_download_and_no_network_and_a_new_commit_is_noticed(hub,
         assert prepare(REPO).cached
     assert hub.sent == []
     hub.commit = "2" * 40
+    assert prepare(REPO).path == first.path, "the same bytes under another commit"
+    hub.commit = "3" * 40
+    save(hub.folder, tensors=weights(salt="trained further"), shards=2)
     assert prepare(REPO).path != first.path
     assert prepare(REPO, revision=hub.commit).cached
 

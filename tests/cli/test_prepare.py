@@ -6,8 +6,10 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 import neuron_loader
@@ -23,7 +25,8 @@ def run(*arguments):
 
 @pytest.fixture
 def source(tmp_path):
-    return save(tmp_path / "source")
+    (save(tmp_path / "source") / "tokenizer.json").write_text("{}")
+    return tmp_path / "source"
 
 
 def test_the_path_is_all_of_stdout_and_a_pipe_gets_plain_lines(source, private_cache):
@@ -88,6 +91,8 @@ def test_ctrl_c(source, tmp_path):
     }
     with staging(tmp_path / "out"), subprocess.Popen(command, **options) as child:
         next(line for line in child.stderr if line.startswith("Waiting for another process"))
+        while psutil.Process(child.pid).status() != psutil.STATUS_SLEEPING:  # until it has finished saying so
+            time.sleep(0.01)
         child.send_signal(signal.SIGINT)
         assert child.stderr.read().startswith("error: Interrupted.")
     assert child.returncode == 130

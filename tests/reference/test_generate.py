@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models
 
 from neuron_loader import InputError, NeuronLoaderError, UnsupportedError, generate, prepare
+from neuron_loader.backends import open_model
 from neuron_loader.cli.main import cli
-from neuron_loader.reference import open_model
 from neuron_loader.reference.stored import Tensors
 from neuron_loader.reference.text import as_chat, continuation, open_tokenizer
 from tests.reference.models import WORDS, tiny_llama
@@ -62,6 +62,10 @@ def test_it_stops_at_the_last_position_and_refuses_a_longer_prompt(tmp_path):
         (["--prompt", "b \udcff"], "not valid UTF-8"),
         (["--prompt", "b", "--max-new-tokens", "0"], "--max-new-tokens is 0"),
         (["--prompt", "b", "--chat"], "has no chat template"),
+        ([], "one of --prompt and --messages"),
+        (["--messages", "[{"], "--messages is not JSON"),
+        (["--messages", "[]"], "Give a list such as"),
+        (["--messages", '[{"content": "b"}]'], "Give a list such as"),
     ],
 )
 def test_bad_arguments(folder, arguments, message):
@@ -134,6 +138,24 @@ def test_chat_templates_that_fail(tmp_path, template, message):
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(InputError, match=message):
         as_chat(tmp_path, "hello")
+
+
+def test_a_conversation_goes_through_the_template(folder):
+    (folder / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }} {% endfor %}")
+    turns = [{"role": "system", "content": "b c"}, {"role": "user", "content": "d"}]
+    expected = generate(folder, "b c d", max_new_tokens=3)
+    assert generate(folder, turns, max_new_tokens=3) == expected
+    assert run(folder, "--messages", json.dumps(turns), "--max-new-tokens", 3).stdout == f"{expected.text}\n"
+
+
+def test_added_tokens_are_shown_and_the_end_token_is_not(folder):
+    plain = generate(folder, "b c d", max_new_tokens=1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([plain.text.strip()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert generate(folder, "b c d", max_new_tokens=1) == plain
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": plain.token_ids}))
+    assert generate(folder, "b c d").text == ""
 
 
 def test_the_continuation_keeps_its_leading_space(tmp_path):

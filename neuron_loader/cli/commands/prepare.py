@@ -52,7 +52,7 @@ def _next_commands(prepared: Prepared, options: dict[str, Any]) -> list[str]:
     path = str(prepared.path)
     commands = []
     if prepared.graphs is None:
-        if prepared.settings.ranks is None:
+        if prepared.settings.ranks is None and (prepared.path / "tokenizer.json").is_file():
             commands.append(["neuron-prep", "generate", path, "--prompt", "The capital of France is"])
         commands.append(["neuron-prep", "compile", path, *to_flags(in_groups(options, "graphs"))])
     if prepared.settings.vllm:

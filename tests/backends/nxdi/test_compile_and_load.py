@@ -46,7 +46,7 @@ def compiler_calls(tmp_path, monkeypatch):
 
 def prepared(path, fields=None, **options):
     source = tiny_llama(path.with_suffix(".source"), **fields or {})
-    return neuron_loader.prepare(source, out=path, layout="nxdi", compile="skip", for_vllm="none", **options).path
+    return neuron_loader.prepare(source, out=path, layout="nxdi", compile="skip", **{"for_vllm": "none"} | options).path
 
 
 def test_a_compiled_folder_can_be_moved_and_loaded_with_nothing_else(tmp_path, private_cache, compiler_calls):

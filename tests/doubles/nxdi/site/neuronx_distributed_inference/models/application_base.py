@@ -50,9 +50,11 @@ class NeuronApplicationBase(torch.nn.Module):
         def compile_graph(submodel):
             model_builder.ModelBuilder().add(submodel.tag, submodel)
             graph = f"{submodel.tag} {parameters(self.config).keys()} {self.neuron_config.seq_len}".encode()
-            target = getattr(self.neuron_config, "target", None) or os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]
+            target = getattr(self.neuron_config, "target", None)
+            flags = submodel.compiler_args + (f" --target={target}" if target else "")
+            platform = os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]
             return model_builder.neuron_xla_compile(
-                graph, submodel.compiler_args, platform_target=target, work_dir=work / submodel.tag
+                graph, flags, platform_target=platform, work_dir=work / submodel.tag
             )
 
         with ThreadPoolExecutor() as pool:
