@@ -13,6 +13,7 @@ from neuron_loader import ResourceError
 from neuron_loader.stream import budget
 from neuron_loader.units import MiB, parse_size
 from tests.support.checkpoints import prepare, save
+from tests.support.kernels import needs_avx2
 
 COMMAND = """
 import atexit, sys
@@ -60,27 +61,31 @@ def test_the_budget_holds(flags, size, one_layer_of_8b, tmp_path):
     assert peak <= parse_size(size)
 
 
-IMPORTS_AT_FIT = """
+IMPORTS = """
 import atexit, sys
+from neuron_loader import native
 from neuron_loader.cli.main import main
-from neuron_loader.stream import budget
-def say(): print("ml_dtypes" in sys.modules, file=open(sys.argv[-1] + ".txt", "a"))
-def available_memory(): say(); return 1 << 40
-budget.available_memory = available_memory
-atexit.register(say)
+native.BUILT = sys.argv.pop(1) == "compiled"
+atexit.register(lambda: print("ml_dtypes" in sys.modules))
 main()
 """
 
 
-@pytest.mark.parametrize("layout", ["tnx", "nxdi"])
 @pytest.mark.parametrize(
-    ("flags", "rounded"),
-    [([], False), (["--dtype", "f32"], False), (["--dtype", "f16"], True), (["--quantize", "s8"], True)],
+    ("kernels", "flags", "imported"),
+    [
+        ("numpy", ["--layout", "tnx"], False),
+        ("numpy", ["--layout", "nxdi", "--dtype", "f32"], False),
+        ("numpy", ["--layout", "tnx", "--quantize", "fp8"], True),
+        pytest.param("compiled", ["--layout", "tnx", "--dtype", "f16"], False, marks=needs_avx2),
+        pytest.param("compiled", ["--layout", "nxdi", "--quantize", "s8"], False, marks=needs_avx2),
+        pytest.param("compiled", ["--layout", "tnx", "--quantize", "fp8"], False, marks=needs_avx2),
+    ],
 )
-def test_ml_dtypes_is_imported_only_for_rounding_and_before_the_budget_is_divided(layout, flags, rounded, tmp_path):
-    options = ["--layout", layout, *flags, "--compile", "skip", "--for-vllm", "none", "--out", tmp_path / "out"]
-    subprocess.run([sys.executable, "-c", IMPORTS_AT_FIT, save(tmp_path / "source"), *options], check=True)
-    assert (tmp_path / "out.txt").read_text().split() == [str(rounded)] * 2
+def test_ml_dtypes_is_imported_only_when_numpy_has_to_round(kernels, flags, imported, tmp_path):
+    options = [*flags, "--compile", "skip", "--for-vllm", "none", "--out", tmp_path / "out"]
+    command = [sys.executable, "-c", IMPORTS, kernels, save(tmp_path / "source"), *options]
+    assert subprocess.check_output(command, text=True).split()[-1] == str(imported)
 
 
 def test_too_little_memory_is_refused_with_the_figure_that_would_do(tmp_path, monkeypatch, private_cache):
