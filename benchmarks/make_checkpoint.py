@@ -52,6 +52,22 @@ SHAPES = {
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
+    "qwen3-235b": {
+        **_COMMON,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "num_hidden_layers": 94,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1536,
+        "norm_topk_prob": True,
+    },
 }
 SHARD_BYTES = 5 * 10**9
 RUN = 4 << 20
@@ -59,15 +75,21 @@ RUN = 4 << 20
 
 def tensor_shapes(config):
     hidden, mlp, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer = {
-        f"self_attn.{name}_proj": (rows, hidden) for name, rows in zip("qkvo", (hidden, kv, kv, hidden), strict=True)
-    }
+    head = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    attention = {"q": (queries, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, queries)}
+    layer = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
     if experts := config.get("num_local_experts"):
         layer["block_sparse_moe.gate"] = experts, hidden
         for expert in range(experts):
             for name, shape in {"w1": (mlp, hidden), "w2": (hidden, mlp), "w3": (mlp, hidden)}.items():
                 layer[f"block_sparse_moe.experts.{expert}.{name}"] = shape
+    elif experts := config.get("num_experts"):
+        mlp = config["moe_intermediate_size"]
+        layer |= {"mlp.gate": (experts, hidden), "self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
+        for expert in range(experts):
+            for name, shape in {"gate": (mlp, hidden), "up": (mlp, hidden), "down": (hidden, mlp)}.items():
+                layer[f"mlp.experts.{expert}.{name}_proj"] = shape
     else:
         layer |= {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden), "mlp.down_proj": (hidden, mlp)}
     layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}

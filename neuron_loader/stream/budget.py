@@ -17,7 +17,7 @@ _CONNECTIONS, _CONNECTION = 16, 768 * KiB
 _BOOKKEEPING = 6 * MiB  # threads, the journal, scales, and code that is first run once work has begun
 _ML_DTYPES = 10 * MiB  # imported only if NumPy has to round, since that takes a second
 _PIECE = 1 * KiB  # a tensor's place, checksum and manifest entry
-_BYTES_A_BYTE = 16 * KiB  # this much output takes a byte of scheduling
+_BYTES_A_BYTE = 1 * KiB  # this much of an output takes a byte of scheduling, and two are scheduled at a time
 _JITTER = 3 * MiB  # between runs of one command, so that the figure we suggest is then accepted
 
 
@@ -58,12 +58,13 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     window = max(_WINDOW, *(tensor.rows(range(1)).extent for tensor in tensors))
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))
     pieces = sum(len(output.ranks) for output in plan.outputs)
+    largest = max(output.nbytes * len(output.ranks) for output in plan.outputs)
     computing = max(tensor.place.scratch for tensor in tensors)
 
     used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
     if computing:
         worker += computing + 2 * window  # what a window makes, and what the last one made
-    fixed = used + _BOOKKEEPING + pieces * _PIECE + plan.nbytes // _BYTES_A_BYTE
+    fixed = used + _BOOKKEEPING + pieces * _PIECE + 2 * largest // _BYTES_A_BYTE
     fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
     if computing or any(map(_is_rounded, plan.outputs)):
         fixed += _ML_DTYPES

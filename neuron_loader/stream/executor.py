@@ -15,8 +15,8 @@ from neuron_loader.plans.matrix import Scales
 from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.render import Magnitudes, Renderer
-from neuron_loader.stream.schedule import Band, Measure, Strip, Task, scales_of, schedule
-from neuron_loader.stream.supply import Supply
+from neuron_loader.stream.schedule import Band, Measure, Strip, scales_in, schedule
+from neuron_loader.stream.supply import Errand, Supply
 from neuron_loader.stream.writer import Writer
 
 
@@ -54,23 +54,18 @@ def execute(
     (scratch / "spill").touch()
     spill = LocalFile(scratch / "spill")
     done = {piece: each.rows for piece, each in begun.items()}
-    last_use = {
-        scales: index
-        for index, task in enumerate(schedule(plan, geometry, done, spill))
-        for scales in _scales_used(task)
-    }
-    supply = Supply(schedule(plan, geometry, done, spill), geometry, scratch / "spool", spill)
+    last_output = {scales: number for number, output in enumerate(plan.outputs) for scales in scales_in(output)}
+    supply = Supply(plan, geometry, scratch / "spool", spill)
     hashers = {piece: each.hasher for piece, each in begun.items() if each.hasher}
     run = _Run(geometry, supply, writer, destination, spill.path, hashers)
-    running: deque[tuple[int, Task, _Result]] = deque()
+    running: deque[tuple[Errand, _Result]] = deque()
 
     def finish_oldest() -> list[Advance]:
-        index, task, result = running.popleft()
+        errand, result = running.popleft()
         advances = result.result()
-        supply.release(index, task)
-        for scales in _scales_used(task):
-            if last_use[scales] == index:
-                del run.magnitudes[scales], measuring[scales]
+        supply.release(errand)
+        for scales in [scales for scales in measuring if last_output[scales] < errand.output]:
+            del run.magnitudes[scales], measuring[scales]
         return advances
 
     # Workers take tasks in order, and a task waits only for earlier ones, so none can wait for ever.
@@ -78,30 +73,27 @@ def execute(
     latest: dict[Piece, _Result] = {}
     with ThreadPoolExecutor(geometry.workers, "band") as pool, closing(supply):
         try:
-            for index, task in enumerate(schedule(plan, geometry, done, spill)):
+            for errand in supply.errands(schedule(plan, geometry, done, spill)):
+                task = errand.task
                 while running and (task.fence or len(running) > geometry.workers):
                     yield from finish_oldest()
-                fetches = supply.require(index, task)
+                fetches = supply.fetches(errand)
                 if isinstance(task, Measure):
                     if task.scales not in measuring:
                         run.magnitudes[task.scales], measuring[task.scales] = Magnitudes(task.scales), []
                     result = pool.submit(run.measure, task, fetches)
                     measuring[task.scales].append(result)
                 else:
-                    measures = [each for scales in _scales_used(task) for each in measuring[scales]]
+                    measures = [each for scales in task.scales for each in measuring[scales]]
                     earlier = [latest.pop(strip.piece) for strip in task.strips if strip.piece in latest]
                     result = pool.submit(run.make, task, [*fetches, *measures], earlier)
                     last = {strip.piece: strip for strip in task.strips if strip.piece}
                     latest |= {piece: result for piece, strip in last.items() if strip.rows.stop < piece.output.rows}
-                running.append((index, task, result))
+                running.append((errand, result))
             while running:
                 yield from finish_oldest()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _scales_used(task: Task) -> set[Scales]:
-    return {scales for block in task.blocks if (scales := scales_of(block))}
 
 
 class _Run:

@@ -14,7 +14,7 @@ from neuron_loader.errors import InputError
 from neuron_loader.plans.matrix import Block, Constant, Quantized, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
-from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure
+from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure, union
 from neuron_loader.stream.supply import Windows
 from neuron_loader.units import round_up
 
@@ -99,7 +99,7 @@ class Renderer:
         self, tensor: SourceTensor, targets: list[tuple[Block, Array]], magnitudes: Mapping[Scales, Magnitudes]
     ) -> None:
         """Map each row that is wanted once, for all the blocks that want it."""
-        for wanted in _union([block.rows for block, _ in targets]):
+        for wanted in union(block.rows for block, _ in targets):
             with closing(self._windows(tensor, wanted)) as windows:
                 for rows, mapped in windows:
                     for block, whole_target in targets:
@@ -124,16 +124,6 @@ class Renderer:
             with suppress(OSError):  # a kernel without huge pages is only slower
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._buffer = np.frombuffer(memory, np.uint8)
-
-
-def _union(ranges: list[range]) -> list[range]:
-    merged: list[range] = []
-    for each in sorted(ranges, key=lambda each: each.start):
-        if merged and each.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, each.stop))
-        else:
-            merged.append(each)
-    return merged
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Cuts a Plan into tasks: plain values that say what to make, apart from the making."""
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
@@ -48,6 +50,11 @@ class Band:
     def blocks(self) -> list[Block]:
         return [block for strip in self.strips for block in strip.blocks]
 
+    @cached_property
+    def scales(self) -> list[Scales]:
+        """Those that must be measured first."""
+        return list(dict.fromkeys(filter(None, map(scales_of, self.blocks))))
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -70,20 +77,26 @@ def scales_of(block: Block) -> Scales | None:
     return source if isinstance(source, Scales) else None
 
 
-def schedule(plan: Plan, geometry: Geometry, done: Mapping[Piece, int], spill: Place) -> Iterator[Task]:
-    """Tasks in order, leaving out the first `done[piece]` rows of each piece."""
+def schedule(plan: Plan, geometry: Geometry, done: Mapping[Piece, int], spill: Place) -> Iterator[list[Task]]:
+    """The tasks of each output in turn, leaving out the first `done[piece]` rows of each piece."""
     measured: set[Scales] = set()
     for output in plan.outputs:
         starts = {rank: done.get(Piece(output, rank), 0) for rank in output.ranks}
         starts = {rank: start for rank, start in starts.items() if start < output.rows and output.nbytes}
+        tasks: list[Task] = []
         for band in _bands(output, starts, geometry, spill) if starts else ():
-            for block in band.blocks:
-                if (scales := scales_of(block)) and scales not in measured:
+            for scales in band.scales:
+                if scales not in measured:
                     measured.add(scales)
-                    row_bytes = scales.tensor.shape[1] * itemsize(scales.tensor.dtype)
-                    for rows in runs(range(scales.tensor.shape[0]), geometry.band // row_bytes):
-                        yield Measure(scales, rows)
-            yield band
+                    height, width = scales.tensor.shape
+                    length = geometry.band // (width * itemsize(scales.tensor.dtype))
+                    tasks += (Measure(scales, rows) for rows in runs(range(height), length))
+            tasks.append(band)
+        yield tasks
+
+
+def scales_in(output: Output) -> set[Scales]:
+    return {scales for window in output.split.windows for block in window.blocks if (scales := scales_of(block))}
 
 
 def spill_bytes(plan: Plan, geometry: Geometry) -> int:
@@ -97,21 +110,31 @@ def runs(whole: range, length: int) -> list[range]:
     return [whole[len(whole) * index // count : len(whole) * (index + 1) // count] for index in range(count)]
 
 
+def union(ranges: Iterable[range]) -> list[range]:
+    """The same indexes, in as few ranges as can be."""
+    merged: list[range] = []
+    for each in sorted(ranges, key=lambda each: each.start):
+        if merged and each.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, each.stop))
+        else:
+            merged.append(each)
+    return merged
+
+
 def _bands(output: Output, starts: Mapping[int, int], geometry: Geometry, spill: Place) -> Iterator[Band]:
     blocks = {rank: output.split.blocks(rank) for rank in starts}
     room = _room(output, geometry)
 
-    def strips(rank: int, source: list[Block], size: int) -> Iterator[Strip]:
-        for rows in runs(range(starts[rank], output.rows), size // output.row_bytes):
-            yield _strip(Piece(output, rank), source, rows)
+    def strips(rank: int, source: list[Block], size: int) -> list[Strip]:
+        return _strips(Piece(output, rank), source, runs(range(starts[rank], output.rows), size // output.row_bytes))
 
     if _needs_spill(output, geometry):
         for rank in starts:
             panels, from_panels = _panels(output, blocks[rank], geometry, spill)
             for stage in (panels, strips(rank, from_panels, room)):
                 yield from (Band([strip], fence=not index) for index, strip in enumerate(stage))
-    elif any(_shares_source_rows(block) for each in blocks.values() for block in each):
-        # The ranks advance together, so that each source row is visited once for all of them.
+    elif any(_lie_among_other_ranks(each, output) for each in blocks.values()):
+        # The ranks advance together, so that each part of the source is visited once for all of them.
         size = min(room, max(room // len(starts), 2 * LONG_RUN))
         all_strips = (strip for rank in starts for strip in strips(rank, blocks[rank], size))
         yield from _packed(iter(sorted(all_strips, key=lambda strip: strip.rows.start)), room)
@@ -124,16 +147,24 @@ def _room(output: Output, geometry: Geometry) -> int:
     return geometry.band // 2 if output.tiled else geometry.band
 
 
-def _strip(piece: Piece, blocks: list[Block], rows: range) -> Strip:
-    split, columns = piece.output.split, range(piece.output.split.width)
+def _strips(piece: Piece, blocks: list[Block], cuts: list[range]) -> list[Strip]:
+    """A strip for each range of a piece's rows. Each block is tried only against the strips that it reaches."""
+    output, columns = piece.output, range(piece.output.split.width)
     # Row a of a tiled tensor is made of the rows a, a + TILE, a + 2 * TILE and so on of the matrix.
-    tops = range(0, split.height, TILE) if piece.output.tiled else range(1)
-    inside = [
-        block
+    tops = range(0, output.split.height, TILE) if output.tiled else range(1)
+    strips = [Strip(piece, rows, output.dtype, len(tops) * len(rows), len(columns), []) for rows in cuts]
+    slots = [
+        (range(top + strip.rows.start, top + strip.rows.stop), index * len(strip.rows), strip)
         for index, top in enumerate(tops)
-        for block in clip(blocks, range(top + rows.start, top + rows.stop), columns, index * len(rows))
+        for strip in strips
     ]
-    return Strip(piece, rows, piece.output.dtype, len(tops) * len(rows), split.width, inside)
+    ends = [rows.stop for rows, _, _ in slots]
+    for block in blocks:
+        bottom = block.top + len(block.columns if block.transposed else block.rows)
+        for rows, top, strip in slots[bisect_right(ends, block.top) : bisect_right(ends, bottom - 1) + 1]:
+            if part := block.within(rows, columns, top):
+                strip.blocks.append(part)
+    return strips
 
 
 def _packed(strips: Iterator[Strip], room: int) -> Iterator[Band]:
@@ -148,8 +179,10 @@ def _packed(strips: Iterator[Strip], room: int) -> Iterator[Band]:
     yield Band(band)
 
 
-def _shares_source_rows(block: Block) -> bool:
-    return block.tensor is not None and len(block.columns) < block.tensor.shape[1]
+def _lie_among_other_ranks(blocks: list[Block], output: Output) -> bool:
+    """Whether a rank takes only part of its source rows, or only a few rows from each place, as of many experts."""
+    is_finely_cut = output.nbytes < 2 * LONG_RUN * len(blocks)
+    return is_finely_cut or any(block.tensor and len(block.columns) < block.tensor.shape[1] for block in blocks)
 
 
 def _needs_spill(output: Output, geometry: Geometry) -> bool:
@@ -158,7 +191,7 @@ def _needs_spill(output: Output, geometry: Geometry) -> bool:
     if output.nbytes <= 3 * _room(output, geometry):
         return False
     piece = Piece(output, output.ranks[0])
-    first = _strip(piece, output.split.blocks(piece.rank), range(max(1, rows)))
+    [first] = _strips(piece, output.split.blocks(piece.rank), [range(max(1, rows))])
     swept = {block.tensor.rows(block.rows) for block in first.blocks if block.tensor and block.transposed}
     return sum(rows.extent for rows in swept) > geometry.page_cache
 

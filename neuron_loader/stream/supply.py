@@ -15,16 +15,17 @@ from typing import NamedTuple
 
 import xxhash
 
-from neuron_loader.checkpoint.computed.place import Computed
+from neuron_loader.checkpoint.computed.place import Computed, covering
 from neuron_loader.checkpoint.types import Place, SourceTensor
 from neuron_loader.dtypes import Array
-from neuron_loader.plans.outputs import Plan
+from neuron_loader.plans.outputs import Output, Plan
 from neuron_loader.stream import computing, linux, mapping
 from neuron_loader.stream.budget import READERS, Geometry
-from neuron_loader.stream.schedule import Task
+from neuron_loader.stream.schedule import Task, scales_in, union
 from neuron_loader.units import MiB
 
 _AHEAD = 256 * MiB
+_TASKS_AHEAD = 256
 
 Windows = Generator[tuple[range, Array | computing.ComputedWindow], None, None]
 
@@ -42,51 +43,76 @@ class Chunk(NamedTuple):
     start: int
 
 
+class Errand(NamedTuple):
+    """A task, with what it takes from the source."""
+
+    task: Task
+    output: int
+    """Its output's place in the Plan."""
+    chunks: list[Chunk]
+    last_to_use: list[Chunk]
+
+
 class Supply:
-    def __init__(self, tasks: Iterable[Task], geometry: Geometry, spool: Path, spill: Place) -> None:
+    """Reads the schedule only as far ahead as it fetches, so a large model starts as soon as a small one."""
+
+    def __init__(self, plan: Plan, geometry: Geometry, spool: Path, spill: Place) -> None:
         self._geometry, self._spool, self._spill = geometry, spool, spill
-        self._last_use: dict[Chunk, int] = {}
-        self._upcoming: deque[tuple[int, Chunk]] = deque()
-        """Each chunk, with the first task that uses it."""
-        for index, task in enumerate(tasks):
-            for chunk in self._chunks(task):
-                if chunk not in self._last_use:
-                    self._upcoming.append((index, chunk))
-                self._last_use[chunk] = index
-        self._chunks_left = Counter(chunk.span for chunk in self._last_use)
-        paths = {span.place.path for span in self._chunks_left}
+        self._last_output: dict[Span, list[int]] = {}
+        """For each chunk of a span, the last output that may use it."""
+        for number, output in enumerate(plan.outputs):
+            for tensor in _stored_tensors(output):
+                span, indexes = _span(tensor), self._indexes(tensor, range(tensor.shape[0]))
+                if span not in self._last_output:
+                    self._last_output[span] = [0] * -(-span.size // geometry.chunk)
+                self._last_output[span][indexes.start : indexes.stop] = [number] * len(indexes)
+        paths = {span.place.path for span in self._last_output}
         self._cold = {path for path in paths if path and not linux.is_cached(path)}
         """The files that we bring into the page cache, and so may drop from it."""
+        self._kept: list[Chunk] = []
+        """Wanted already, and perhaps again by an output that is not yet scheduled."""
+        self._chunks_left: Counter[Span] = Counter()
         self._started: dict[Chunk, Future[None]] = {}
-        self._early: deque[int] = deque()
         self._stopping = threading.Event()
         self._readers = ThreadPoolExecutor(READERS, "read")
         self._fetchers = ThreadPoolExecutor(geometry.connections, "fetch")
 
-    def require(self, index: int, task: Task) -> list[Future[None]]:
-        """Start on this task's chunks and some beyond. It can run once the returned futures are done."""
-        while self._early and self._early[0] <= index:
-            self._early.popleft()
+    def errands(self, schedule: Iterable[list[Task]]) -> Iterator[Errand]:
+        """Each task, once a start is made on its chunks and on some beyond."""
         ahead = max(2, min(_AHEAD, self._geometry.page_cache // 2) // self._geometry.chunk)
-        while self._upcoming and (self._upcoming[0][0] <= index or len(self._early) < ahead):
-            first_use, chunk = self._upcoming.popleft()
-            if first_use > index:
-                self._early.append(first_use)
-            if path := chunk.span.place.path:
-                self._started[chunk] = self._readers.submit(linux.read_ahead, path, chunk.start, self._size(chunk))
-            else:
-                self._started[chunk] = self._fetchers.submit(self._fetch, chunk)
-        return [self._started[chunk] for chunk in self._chunks(task)]
+        waiting: deque[Errand] = deque()
+        early: deque[Errand] = deque()  # for each chunk that has been started, the waiting errand that wants it first
 
-    def release(self, index: int, task: Task) -> None:
+        def oldest() -> Errand:
+            while early and early[0] is waiting[0]:
+                early.popleft()
+            return waiting.popleft()
+
+        for number, tasks in enumerate(schedule):
+            for errand, new_chunks in self._errands_of(number, tasks):
+                for chunk in new_chunks:
+                    while waiting and len(early) >= ahead:
+                        yield oldest()
+                    self._start(chunk)
+                    early.append(errand)
+                waiting.append(errand)
+                if len(waiting) > _TASKS_AHEAD:
+                    yield oldest()
+        while waiting:
+            yield oldest()
+
+    def fetches(self, errand: Errand) -> list[Future[None]]:
+        """Its task can run once these are done."""
+        return [self._started[chunk] for chunk in errand.chunks]
+
+    def release(self, errand: Errand) -> None:
         """Forget what no task after this finished one needs."""
-        for chunk in self._chunks(task):
-            if self._last_use[chunk] == index:
-                del self._started[chunk]
-                if not (path := chunk.span.place.path):
-                    self._unspool(chunk)
-                elif path in self._cold:
-                    linux.drop_cached(path, chunk.start, self._size(chunk))
+        for chunk in errand.last_to_use:
+            del self._started[chunk]
+            if not (path := chunk.span.place.path):
+                self._unspool(chunk)
+            elif path in self._cold:
+                linux.drop_cached(path, chunk.start, self._size(chunk))
 
     def windows(self, tensor: SourceTensor, rows: range) -> Windows:
         if isinstance(tensor.place, Computed):
@@ -102,19 +128,49 @@ class Supply:
         span = _span(tensor)
         return tensor.place.path or self._file(span), tensor.offset - span.offset
 
-    def _chunks(self, task: Task) -> Iterator[Chunk]:
-        size = self._geometry.chunk
-        wanted = dict.fromkeys((block.tensor, block.rows) for block in task.blocks)
-        stored = dict.fromkeys(
-            part for tensor, rows in wanted if tensor for part in computing.stored_parts(tensor, rows)
+    def _errands_of(self, number: int, tasks: list[Task]) -> list[tuple[Errand, list[Chunk]]]:
+        """An output's errands, each with the chunks that it is the first to want."""
+        if not (errands := [Errand(task, number, self._chunks(task), []) for task in tasks]):
+            return []
+        last_user, firsts = dict.fromkeys(self._kept, errands[0]), []
+        for errand in errands:
+            firsts.append([chunk for chunk in errand.chunks if chunk not in last_user])
+            last_user |= dict.fromkeys(errand.chunks, errand)
+        self._chunks_left.update(chunk.span for chunks in firsts for chunk in chunks)
+        self._kept = []
+        for chunk, errand in last_user.items():
+            wanted_later = self._last_output[chunk.span][chunk.start // self._geometry.chunk] > number
+            (self._kept if wanted_later else errand.last_to_use).append(chunk)
+        return list(zip(errands, firsts, strict=True))
+
+    def _chunks(self, task: Task) -> list[Chunk]:
+        wanted: dict[SourceTensor, list[range]] = {}
+        for block in task.blocks:
+            if (tensor := block.tensor) and tensor.place is not self._spill:
+                wanted.setdefault(tensor, []).append(block.rows)
+        stored = (
+            part for tensor in wanted for rows in union(wanted[tensor]) for part in computing.stored_parts(tensor, rows)
         )
-        chunks: dict[Chunk, None] = {}
-        for tensor, rows in stored:
-            if tensor.place is not self._spill:
-                part, span = tensor.rows(rows), _span(tensor)
-                first = part.offset - span.offset
-                chunks |= {Chunk(span, start): None for start in range(first - first % size, first + part.extent, size)}
-        return iter(chunks)
+        size = self._geometry.chunk
+        return list(
+            {
+                Chunk(_span(tensor), index * size): None
+                for tensor, rows in stored
+                for index in self._indexes(tensor, rows)
+            }
+        )
+
+    def _indexes(self, tensor: SourceTensor, rows: range) -> range:
+        """Which chunks of its span hold these rows of a stored tensor."""
+        part = tensor.rows(rows)
+        first = part.offset - _span(tensor).offset
+        return covering(range(first, first + part.extent), self._geometry.chunk)
+
+    def _start(self, chunk: Chunk) -> None:
+        if path := chunk.span.place.path:
+            self._started[chunk] = self._readers.submit(linux.read_ahead, path, chunk.start, self._size(chunk))
+        else:
+            self._started[chunk] = self._fetchers.submit(self._fetch, chunk)
 
     def _fetch(self, chunk: Chunk) -> None:
         self._spool.mkdir(exist_ok=True)
@@ -160,13 +216,15 @@ class Supply:
 
 def spool_bytes(plan: Plan) -> int:
     """The most that the spool will hold: what two outputs read as one gives way to the next, and what is ahead."""
-    stored = (
-        [part for tensor in output.split.tensors for part, _ in computing.stored_parts(tensor, range(tensor.shape[0]))]
-        for output in plan.outputs
-    )
-    remote = [{_span(tensor) for tensor in tensors if not tensor.place.path} for tensors in stored]
+    remote = [{_span(tensor) for tensor in _stored_tensors(output) if not tensor.place.path} for output in plan.outputs]
     sizes = [sum(span.size for span in spans) for spans in remote]
     return min(sum(sizes), sum(sorted(sizes)[-2:]) + _AHEAD)
+
+
+def _stored_tensors(output: Output) -> list[SourceTensor]:
+    """All that an output's tasks may read. One that holds only scales may have to measure them."""
+    tensors = output.split.tensors | {scales.tensor for scales in scales_in(output)}
+    return [part for tensor in tensors for part, _ in computing.stored_parts(tensor, range(tensor.shape[0]))]
 
 
 def _span(tensor: SourceTensor) -> Span:
