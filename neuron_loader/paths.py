@@ -8,9 +8,18 @@ import re
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from neuron_loader.errors import InputError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")  # with one slash, since pathlib drops the second
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user typed it, made absolute. A `~` that stands for no known home is an OSError."""
+    if url := _URL.match(os.fspath(path)):  # it is not repeated, since it may be signed
+        raise InputError(
+            f"A URL that begins with {url[1]}: was given where a folder on this machine is needed.",
+            "Give a plain path. A model, a prepared folder or a store may also be the string s3://bucket/prefix.",
+        )
     try:
         return Path(path).expanduser().absolute()
     except RuntimeError:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from neuron_loader.backends import make_plan
 from neuron_loader.backends.needs import Weights
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError, MismatchError
@@ -94,7 +93,7 @@ class AlreadyPrepared:
     source_bytes = download_bytes = 0
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
-        self.name, self.architecture = str(folder.path), Architecture.of(folder.config)
+        self.name, self.architecture = folder.name, Architecture.of(folder.config)
         self.parameters = _count_parameters(self.architecture)
         self._cut = Cut(stored_weights(folder), settings)
 
@@ -112,7 +111,7 @@ def stored_weights(folder: Folder) -> Weights:
     settings, on_host, on_device = folder.manifest.settings, 0, list[int]()
     for file, record in folder.manifest.files.items():
         if record.tensors:
-            sizes = [tensor.nbytes for tensor in read_safetensors(LocalFile(folder.path / file)).values()]
+            sizes = [tensor.nbytes for tensor in read_safetensors(folder.place(file)).values()]
             if file == HOST_EMBEDDING:
                 on_host = sum(sizes)
             else:

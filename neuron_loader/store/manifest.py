@@ -3,15 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from neuron_loader import __version__
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.types import Place
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.paths import mark_used, user_path
 from neuron_loader.settings import DTYPES, LAYOUTS, Settings
@@ -122,6 +124,11 @@ def file_records(listed: Any) -> dict[str, FileRecord]:
     return {name: FileRecord(**record) for name, record in listed.items()}
 
 
+class Origin(NamedTuple):
+    url: str
+    place: Callable[[str], Place]
+
+
 @dataclass(frozen=True)
 class Folder:
     """A prepared folder whose files are all there, its weights at their full size. Their contents are not checked."""
@@ -129,6 +136,18 @@ class Folder:
     path: Path
     manifest: Manifest
     config: dict[str, Any]
+    origin: Origin | None = None
+    """Set if `path` is only the mirror of a folder that is kept elsewhere, and so may lack its weights."""
+
+    @property
+    def name(self) -> str:
+        """What the user knows it as."""
+        return self.origin.url if self.origin else str(self.path)
+
+    def place(self, file: str) -> Place:
+        """The bytes of one of its files, wherever they are."""
+        path = self.path / file
+        return self.origin.place(file) if self.origin and not path.exists() else LocalFile(path)
 
 
 def is_prepared(path: str | os.PathLike[str]) -> bool:
