@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from neuron_loader import prepare
-from neuron_loader.reference import open_model
+from neuron_loader.backends import open_model
 from neuron_loader.reference.text import open_tokenizer
 
 VARIANTS = (("tnx", "s8"), ("tnx", "f8e4m3fn"), ("nxdi", "s8"))

@@ -17,7 +17,7 @@ DEFAULT_MAX_NUM_SEQS = 1
 DEFAULT_VLLM_MAX_NUM_SEQS = 4
 
 # The first release had none of these, so they are stored only when given, and its keys come out the same.
-_LATER_FIELDS = ("unroll", "context_unroll")
+_LATER_FIELDS = ("unroll", "context_unroll", "for_library")
 
 
 class Options(TypedDict, total=False):
@@ -67,6 +67,8 @@ class Settings:
     unroll: int | None = None
     """Layers in each of transformers-neuronx's token graphs, or None for its own choice."""
     context_unroll: int | None = None
+    for_library: str | None = None
+    """The library's release, such as 0.8, or None where every release takes the same weights."""
     own_keywords: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The part of `neuron_config` that the user gave, or None if that is not known. It is in no key."""
 

@@ -14,6 +14,7 @@ from neuron_loader.compiling.toolchain import Requirements
 from neuron_loader.errors import MiscomputedError, UnsupportedError, UnworkableError
 from neuron_loader.families.config import Architecture
 from neuron_loader.families.features import EXACT_UP_TO
+from neuron_loader.host.packages import installed_version, release
 from neuron_loader.plans.heads import Heads
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
@@ -90,6 +91,15 @@ class Backend(ABC):
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With whatever the library would take from its own defaults and from the environment."""
         return settings
+
+    def installed_release(self) -> str | None:
+        """As --for-library has it."""
+        numbers = release(installed_version(self.distribution) or "0")[:2]
+        return ".".join(map(str, numbers)) if any(numbers) else None
+
+    def deciding_release(self, model: Architecture, settings: Settings) -> str | None:
+        """The release that these weights are for, or None if all take the same. `settings` may propose one."""
+        return None
 
     def kv_cache(self, model: Architecture, settings: Settings) -> KvCache:
         return KvCache(settings.max_num_seqs, settings.max_model_len)

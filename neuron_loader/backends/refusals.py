@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from neuron_loader.errors import UnworkableError
+from neuron_loader.errors import UnsupportedError, UnworkableError
 from neuron_loader.families.config import Architecture
 from neuron_loader.settings import Settings
 
@@ -35,6 +35,8 @@ class Refusal(NamedTuple):
     test: Callable[[Case], object]
     cause: str
     remedy: str
+    error: type[UnsupportedError] = UnworkableError
+    """Another, where the limit is ours and the library's own loader may do better."""
 
 
 def refuse_any(table: Iterable[Refusal], case: Case) -> None:
@@ -42,7 +44,7 @@ def refuse_any(table: Iterable[Refusal], case: Case) -> None:
     for refusal in table:
         if found := refusal.test(case):
             facts = {**vars(case), "tp": case.tp, "family": case.family, "found": found}
-            raise UnworkableError(f"{refusal.cause.format_map(facts)}.", f"{refusal.remedy.format_map(facts)}.")
+            raise refusal.error(f"{refusal.cause.format_map(facts)}.", f"{refusal.remedy.format_map(facts)}.")
 
 
 def first_on(case: Case, keywords: Iterable[str]) -> str | None:

@@ -30,12 +30,18 @@ class Scheme:
     """How a library quantises: scale = max(|w|) / `limit` for each output feature, and w becomes w / scale."""
 
     dtype: str
-    limit: int
+    limit: float
     rounded_to: str | None = None
     """The type that w is rounded to first, if any."""
     least_scale: float = 0.0
     by_reciprocal: bool = False
     """w * (1 / scale), which rounds about one value in 13,000 differently."""
+    per_tensor: bool = False
+    """Every feature gets the largest scale."""
+    keeps_codes: bool = False
+    """A matrix that is stored in `dtype` already, with such scales, is not quantised again."""
+    halving: bool = False
+    """The scale is 2 for a feature that passes `limit`, and 1 for any other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +60,15 @@ class Quantized:
     scales: Scales
 
 
-Source = SourceTensor | Constant | Scales | Quantized
+@dataclass(frozen=True, slots=True)
+class Rescaled:
+    """One row: the scales that a quantised tensor was stored with, times those that it is divided by now."""
+
+    stored: SourceTensor
+    scales: Scales
+
+
+Source = SourceTensor | Constant | Scales | Quantized | Rescaled
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +91,8 @@ class Block:
         """The tensor whose bytes it reads, if any."""
         if isinstance(self.source, Quantized):
             return self.source.scales.tensor
+        if isinstance(self.source, Rescaled):
+            return self.source.stored
         return self.source if isinstance(self.source, SourceTensor) else None
 
     def within(self, rows: range, columns: range, top: int = 0, left: int = 0) -> "Block | None":
@@ -205,6 +221,10 @@ class Split:
     def tensors(self) -> set[SourceTensor]:
         """Those whose bytes any rank reads."""
         return {block.tensor for window in self.windows for block in window.blocks if block.tensor}
+
+    def padded(self, height: int) -> "Split":
+        """With zeros below each rank's share."""
+        return Split(height, self.width, self.windows)
 
     def blocks(self, rank: int) -> list[Block]:
         return [block for window in self.windows for block in window.seen_by(rank)]

@@ -11,6 +11,7 @@ from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families import BUFFERS, FAMILIES
 from neuron_loader.plans import misfits
+from neuron_loader.plans.codes import Stored8Bits, stored_in_8_bits
 from neuron_loader.plans.heads import Heads, Order
 from neuron_loader.plans.matrix import Matrix, Scheme, Split, cut_rows, fuse
 from neuron_loader.plans.outputs import Output, Plan
@@ -26,6 +27,8 @@ class Module:
     bias: Matrix | None = None
     scales: Matrix | None = None
     quantized_dtype: str | None = None
+    scale: Matrix | None = None
+    """One value for the whole matrix, in place of `scales`."""
 
     def map_outputs(self, change: Callable[[Matrix], Matrix]) -> "Module":
         """`change` rearranges rows."""
@@ -79,6 +82,8 @@ class Reader:
         self._scheme_for = scheme_for
         self._taken: dict[str, SourceTensor] = {}
         self._superseded: set[str] = set()
+        self.kept: set[Stored8Bits] = set()
+        """The matrices that were handed out in the 8 bits in which they are stored."""
 
     def layer(self, index: int) -> Layer:
         model, family = self.model, self.family
@@ -191,10 +196,15 @@ class Reader:
         return Module(weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
 
     def _quantized(self, role: str, module: Module) -> Module:
-        if scheme := self._scheme_for(role):
-            weight, scales = module.weight.quantized(scheme)
-            return Module(weight, module.bias, scales, scheme.dtype)
-        return module
+        if not (scheme := self._scheme_for(role)):
+            return module
+        if stored := stored_in_8_bits(module.weight, scheme):
+            self.kept.add(stored)
+            self._taken[stored.codes.name] = stored.codes
+        weight, scales = stored.matrices(scheme) if stored else module.weight.quantized(scheme)
+        if scheme.per_tensor:
+            return Module(weight, module.bias, None, scheme.dtype, scales.pick([0], 1))
+        return Module(weight, module.bias, scales, scheme.dtype)
 
     def _has_bias(self, field: str) -> bool:
         biases = self.family.biases

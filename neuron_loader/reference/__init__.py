@@ -3,8 +3,3 @@
 It reads nothing but the folder, a band of one tensor at a time, and shares no arithmetic with `plans`:
 how heads and experts line up is taken from the stored shapes, as the device takes it.
 """
-
-from neuron_loader.backends import open_model
-from neuron_loader.reference.model import Model
-
-__all__ = ["Model", "open_model"]

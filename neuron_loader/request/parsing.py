@@ -37,6 +37,13 @@ def path(value: object, flag: str) -> object:
     return value
 
 
+def release(value: object, flag: str) -> str:
+    """The first two numbers of a version."""
+    if not (match := re.fullmatch(r"(\d+\.\d+)(\.\S+)?", text(value, flag))):
+        raise _wrong(value, flag, "Give a version such as 0.9.")
+    return match[1]
+
+
 def switch(value: object, flag: str) -> bool:
     if value not in (True, False):
         raise _wrong(value, flag, "Give true or false.")

@@ -65,6 +65,7 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
         dtype=_own_dtype(checkpoint),
         max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, model.max_positions or defaults.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=defaults.DEFAULT_VLLM_MAX_NUM_SEQS if vllm else defaults.DEFAULT_MAX_NUM_SEQS,
+        for_library=host.releases.get(layout),
     )
     settings = _on_top(base, {**given, "for_vllm": vllm or "none"}, model, host.environ)
     if settings.max_model_len > (model.max_positions or settings.max_model_len):
@@ -85,8 +86,9 @@ def settings_for(
     if given.get("for_vllm") == "none":  # the files stay as vLLM had them made
         stored = {name: value for name, value in base.neuron_config.items() if name in has}
         base = replace(base, own_keywords=stored | own_keywords(base))
+    backend = BACKENDS[base.layout]
+    base = replace(base, for_library=folder.manifest.settings.for_library or backend.installed_release())
     settings = _on_top(base, given, Architecture.of(folder.config, str(folder.path / "config.json")), environ)
-    backend = BACKENDS[settings.layout]
     fixed = (
         {name: value for name, value in facts.items() if name not in backend.made_when_loading}
         for facts in (has, backend.storage(folder.config, settings))
@@ -137,7 +139,7 @@ def _on_top(base: Settings, given: Mapping[str, Any], model: Architecture, envir
     _require_in_range(settings, model)
     if settings.ranks == tuple(range(settings.tp)):
         settings = replace(settings, ranks=None)
-    return backend.completed(settings, environ)
+    return backend.completed(replace(settings, for_library=backend.deciding_release(model, settings)), environ)
 
 
 def _with_fields(base: Settings, given: Mapping[str, Any], implied: Mapping[str, Any]) -> Settings:

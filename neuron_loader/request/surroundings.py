@@ -18,13 +18,16 @@ class Surroundings:
     layouts: tuple[str, ...] = ()
     """Those whose library is installed, the newest library first. One that is too old yields to any other."""
     has_vllm_neuron: bool = False
+    releases: Mapping[str, str] = field(default_factory=dict)
+    """Of each installed library that states one, by layout."""
 
     @classmethod
     def here(cls) -> "Surroundings":
         installed = installed_layouts()
         usable = tuple(name for name in installed if not too_old(BACKENDS[name].requirements))
-        vllm = installed_vllm()
-        return cls(dict(os.environ), vllm and vllm.number, usable or installed, bool(installed_version(ADD_ON)))
+        vllm, has_add_on = installed_vllm(), bool(installed_version(ADD_ON))
+        releases = {name: found for name in usable if (found := BACKENDS[name].installed_release())}
+        return cls(dict(os.environ), vllm and vllm.number, usable or installed, has_add_on, releases)
 
 
 def installed_layouts() -> tuple[str, ...]:

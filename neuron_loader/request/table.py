@@ -112,6 +112,16 @@ class Options(TypedDict, total=False):
             flags=("--ignore-tensor",),
         ),
     ]
+    for_library: Annotated[
+        str | None,
+        Option(
+            "weights",
+            "The release of the library to prepare for, where the weights depend on it.",
+            parsing.release,
+            "VERSION",
+            "the installed one, else the newest that runs on Inf2",
+        ),
+    ]
     neuron_config: Annotated[
         Mapping[str, Any] | str | None,
         Option("graphs", "Keywords for the library's own NeuronConfig.", parsing.json_object, "JSON"),

@@ -52,8 +52,8 @@ class Kernels:
         if native.BUILT and native.kernels.quantize(source, factors, scheme.by_reciprocal, rounded_to, target):
             return
         apply = np.multiply if scheme.by_reciprocal else np.divide
-        # Only a scale so small that it lost precision can send a value past the limit.
-        clip = scales.min() < np.finfo(np.float32).tiny
+        # A value leaves the range only under a limit of 127.5, or a scale so small that it lost precision.
+        clip = scheme.limit > 127 or scales.min() < np.finfo(np.float32).tiny
         for tile in _tiles(source):
             values = self._cast(source[tile], carrier(rounded_to)) if rounded_to else source[tile]
             wide = _scratch(self._wide, values.shape, _F32, 0)

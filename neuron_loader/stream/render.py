@@ -11,7 +11,7 @@ import numpy as np
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import Array, as_numbers, carrier, widen
 from neuron_loader.errors import InputError
-from neuron_loader.plans.matrix import Block, Constant, Quantized, Scales
+from neuron_loader.plans.matrix import Block, Constant, Quantized, Rescaled, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure, union
@@ -42,6 +42,10 @@ class Magnitudes:
     def scales(self) -> Array:
         """For when every row has been included."""
         scheme, largest = self._scales.scheme, self._largest
+        if scheme.halving:
+            return np.where(largest > scheme.limit, np.float32(2), np.float32(1))
+        if scheme.per_tensor:
+            largest.fill(largest.max())
         if scheme.rounded_to not in (None, "F32"):  # rounding keeps order, so the largest stays the largest
             largest = np.empty(largest.shape, carrier(scheme.rounded_to))
             with _naming(self._scales.tensor):
@@ -114,6 +118,8 @@ class Renderer:
                             scales = magnitudes[of].scales
                             scales = scales[first:last, None] if of.axis == 0 else scales[None, columns]
                             self._kernels.quantize(source, target, scales, of.scheme)
+                        elif isinstance(block.source, Rescaled):
+                            target[...] = widen(source) * magnitudes[block.source.scales].scales[columns]
                         else:
                             self._kernels.convert(source, target)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
 from neuron_loader.dtypes import itemsize
-from neuron_loader.plans.matrix import Block, Matrix, Quantized, Scales, clip, stack
+from neuron_loader.plans.matrix import Block, Matrix, Quantized, Rescaled, Scales, clip, stack
 from neuron_loader.plans.outputs import TILE, Output, Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.units import KiB
@@ -73,7 +73,7 @@ Task = Band | Measure
 
 
 def scales_of(block: Block) -> Scales | None:
-    source = block.source.scales if isinstance(block.source, Quantized) else block.source
+    source = block.source.scales if isinstance(block.source, Quantized | Rescaled) else block.source
     return source if isinstance(source, Scales) else None
 
 

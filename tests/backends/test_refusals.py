@@ -82,7 +82,6 @@ UNSUPPORTED = [
     (QWEN3_MOE, {}, {"tp": 3}, "vocabulary"),
     (QWEN3_MOE, {"norm_topk_prob": False}, {}, "norm_topk_prob"),
     (MISTRAL, {}, {"layout": "nxdi", **options(fused_qkv=True)}, "fused_qkv"),
-    (LLAMA, {}, {"layout": "nxdi", "quantize": "f8e4m3fn"}, "f8e4m3fn"),
 ]
 MISTAKEN = [
     ({"tp": 0}, "^tp is"),
@@ -100,7 +99,7 @@ MISTAKEN = [
     ({"max_num_seqs": 2, **options(continuous_batching={"batch_size_for_shared_caches": 4})}, "max_num_seqs=4"),
     ({"max_model_len": 64, "prompt_buckets": "32,128"}, "^prompt_buckets"),
     ({"layout": "nxdi", "ranks": "0-2"}, "^ranks has"),
-    ({"layout": "nxdi", **options(quantized=True)}, "quantization_type"),
+    ({"for_library": "new"}, "^for_library is"),
     ({"layout": "nxdi", "quantize": "s8", **options(modules_to_not_convert=["model.layers.0"])}, "model.layers.0"),
 ]
 

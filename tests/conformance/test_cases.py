@@ -22,7 +22,7 @@ def test_bytes_match_whatever_the_geometry(name, tmp_path):
     manifests = set()
     for index, geometry in enumerate([None, *tiny]):
         with using(geometry):
-            folder = neuron_loader.prepare(source, out=tmp_path / str(index), **keywords_of(case)).path
+            folder = neuron_loader.prepare(source, out=tmp_path / str(index), **keywords_of(case, source)).path
         assert differences(case, folder) == []
         manifests.add((folder / "neuron_loader.json").read_bytes())
     assert len(manifests) == 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neuron_loader import UnsupportedError, prepare
-from neuron_loader.reference import open_model
+from neuron_loader.backends import open_model
 from tests.reference.models import tiny_llama
 
 TOKENS = [1, 9, 4, 4, 13]

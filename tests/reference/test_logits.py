@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from neuron_loader import prepare
+from neuron_loader.backends import open_model
 from neuron_loader.reference import model as model_module
-from neuron_loader.reference import open_model, stored
+from neuron_loader.reference import stored
 from tests.reference.models import logits_of, random_checkpoint
 
 TOKENS = [5, 70, 3, 3, 41, 0, 17, 66, 29, 8, 52, 11]

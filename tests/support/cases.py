@@ -13,8 +13,12 @@ def load_case(name):
     return json.loads((FOLDER / f"{name}.json").read_text())
 
 
-def keywords_of(case):
+def keywords_of(case, source=None):
     options = dict(case["options"])
+    if "releases" in case:
+        options["for_library"] = case["releases"][0]
+    if "draft" in options:
+        options["draft"] = source / options["draft"]
     options["max_num_seqs"] = options.pop("batch_size", None)
     return {**options, "layout": case["layout"], "for_vllm": "none", "compile": "skip"}
 

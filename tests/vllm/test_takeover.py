@@ -145,8 +145,8 @@ def test_a_kv_cache_that_cannot_fit_is_refused_first(load_weights, checkpoint, p
         ({"neuron_config": {}}, "in a way that we do not know"),
         (tnx_call() | {"unroll": 2}, "unroll"),
         (nxdi_call(lora_serving_config=object()), "LoRA"),
-        (nxdi_call(quantized=True), "per_tensor_symmetric"),
-        (nxdi_call(mlp_kernel_enabled=True), "mlp_kernel_enabled"),
+        (nxdi_call(is_medusa=True), "is_medusa"),
+        (nxdi_call(cp_degree=2), "cp_degree"),
     ],
 )
 def test_what_we_do_not_support_goes_to_stock_with_one_line(load_weights, checkpoint, caplog, arguments, reason):

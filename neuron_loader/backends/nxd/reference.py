@@ -1,5 +1,6 @@
 """Finds each part of the model in NxD's rank files, where one file holds a rank of every layer."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from neuron_loader.reference.attention import Attention, RankAttention
@@ -10,11 +11,11 @@ from neuron_loader.reference.stored import Tensors
 from neuron_loader.store.manifest import Folder
 
 
-def assemble(folder: Folder, weights: str, recipe: Recipe) -> Model:
-    """`weights` is where the rank files lie in the folder."""
+def assemble(folder: Folder, weights: str, recipe: Recipe, transposed: Collection[str] = ()) -> Model:
+    """`weights` is where the rank files lie in the folder. `transposed` is as in `RankFiles`."""
+    files = (f"tp{rank}_sharded_checkpoint.safetensors" for rank in range(folder.manifest.settings.tp))
     ranks = [
-        _Rank(Tensors.read(folder.path / weights / f"tp{rank}_sharded_checkpoint.safetensors"), rank, recipe)
-        for rank in range(folder.manifest.settings.tp)
+        _Rank(Tensors.read(folder.path / weights / file), rank, recipe, transposed) for rank, file in enumerate(files)
     ]
     # Only an embedding that is cut by vocabulary needs to know its rank.
     cut_by_row = ranks[0].tensors.find("embed_tokens.rank_util.rank") is not None
@@ -28,14 +29,18 @@ class _Rank:
     tensors: Tensors
     rank: int
     recipe: Recipe
+    transposed: Collection[str]
 
     def norm(self, name: str) -> Norm:
         return Norm(self.tensors.get(f"{name}.weight"), self.recipe.epsilon)
 
-    def linear(self, name: str, summed: bool = False) -> Linear:
+    def linear(self, name: str, part: str = "", summed: bool = False) -> Linear:
         """Where the ranks' results are `summed`, each has the whole bias and NxD adds it once, after the sum."""
         bias = None if summed and self.rank else self.tensors.find(f"{name}.bias")
-        return Linear(self.tensors.get(f"{name}.weight"), scale=self.tensors.find(f"{name}.scale"), bias=bias)
+        scale, transposed = self.tensors.find(f"{name}.scale"), part in self.transposed
+        if scale and transposed:  # a kernel has them in every row
+            scale = scale.item(scale.shape[0] - 1)
+        return Linear(self.tensors.get(f"{name}.weight"), transposed, scale, bias)
 
 
 def _layer(ranks: list[_Rank], index: int, recipe: Recipe) -> DecoderLayer:
@@ -50,8 +55,8 @@ def _layer(ranks: list[_Rank], index: int, recipe: Recipe) -> DecoderLayer:
 def _heads(rank: _Rank, layer: str) -> RankAttention:
     prefix = f"{layer}.self_attn"
     names = ("Wqkv",) if rank.tensors.find(f"{prefix}.qkv_proj.Wqkv.weight") else ("q_proj", "k_proj", "v_proj")
-    qkv = [rank.linear(f"{prefix}.qkv_proj.{name}") for name in names]
-    out = rank.linear(f"{prefix}.o_proj.o_proj", summed=True)
+    qkv = [rank.linear(f"{prefix}.qkv_proj.{name}", "qkv") for name in names]
+    out = rank.linear(f"{prefix}.o_proj.o_proj", "out", summed=True)
     head_norms = None
     if rank.recipe.family.head_norms:
         head_norms = rank.norm(f"{prefix}.q_layernorm"), rank.norm(f"{prefix}.k_layernorm")
@@ -59,8 +64,8 @@ def _heads(rank: _Rank, layer: str) -> RankAttention:
 
 
 def _mlp(rank: _Rank, prefix: str) -> Mlp:
-    ins = [rank.linear(f"{prefix}.gate_proj"), rank.linear(f"{prefix}.up_proj")]
-    return Mlp(ins, rank.linear(f"{prefix}.down_proj", summed=True), rank.recipe.activation)
+    ins = [rank.linear(f"{prefix}.gate_proj", "mlp"), rank.linear(f"{prefix}.up_proj", "mlp")]
+    return Mlp(ins, rank.linear(f"{prefix}.down_proj", "mlp", summed=True), rank.recipe.activation)
 
 
 def _mixture(rank: _Rank, prefix: str) -> Mixture:

@@ -1,6 +1,6 @@
 """Where each module of a decoder goes in the rank files that NxD loads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from neuron_loader.families.config import Architecture
@@ -10,8 +10,10 @@ from neuron_loader.plans.matrix import Matrix, Split, copied, cut_columns, cut_r
 from neuron_loader.plans.modules import Layer, Module, Reader, cut_outputs
 from neuron_loader.plans.outputs import Output
 from neuron_loader.settings import Settings
+from neuron_loader.units import round_up
 
 RANK_FILE = "tp{rank}_sharded_checkpoint.safetensors"
+_PARTITIONS = 128  # of a NeuronCore's memory
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class RankFiles:
     tp: int
     ranks: Sequence[int]
     dtype: str
+    transposed: Collection[str] = ()
+    """The matrices that a kernel takes as [in, out], of "qkv", "out" and "mlp"."""
+    small_dtype: str | None = None
+    """Of norms and routers, if it is not `dtype`."""
 
     @classmethod
     def of(cls, folder: str, settings: Settings) -> "RankFiles":
@@ -37,19 +43,22 @@ class RankFiles:
         return self.tensor(f"{name}.rank", "I32", cut_rows(Matrix.column(range(self.tp)), self.tp), 1)
 
     def norm(self, name: str, norm: Module) -> Iterator[Output]:
-        yield self.tensor(f"{name}.weight", self.dtype, copied(norm.weight).T, norm.weight.height)
+        yield self.tensor(f"{name}.weight", self.small_dtype or self.dtype, copied(norm.weight).T, norm.weight.height)
 
-    def by_outputs(self, name: str, modules: Sequence[Module]) -> Iterator[Output]:
-        return self._linear(name, modules[0], *cut_outputs(modules, self.tp))
+    def by_outputs(self, name: str, modules: Sequence[Module], part: str = "") -> Iterator[Output]:
+        return self._linear(name, modules[0], part, *cut_outputs(modules, self.tp))
 
-    def by_inputs(self, name: str, module: Module) -> Iterator[Output]:
+    def by_inputs(self, name: str, module: Module, part: str = "") -> Iterator[Output]:
         bias, scales = (copied(column) if column else None for column in (module.bias, module.scales))
-        return self._linear(name, module, cut_columns(module.weight, self.tp), bias, scales)
+        return self._linear(name, module, part, cut_columns(module.weight, self.tp), bias, scales)
 
     def _linear(
-        self, name: str, module: Module, weight: Split, bias: Split | None, scales: Split | None
+        self, name: str, module: Module, part: str, weight: Split, bias: Split | None, scales: Split | None
     ) -> Iterator[Output]:
+        weight = weight.T if part in self.transposed else weight
         yield self.matrix(f"{name}.weight", module.quantized_dtype or self.dtype, weight)
+        if module.scale:
+            yield self.tensor(f"{name}.scale", "F32", copied(module.scale), 1)
         if scales:
             yield self.tensor(f"{name}.scale", "F32", scales.T, scales.height, 1)
         if bias:
@@ -101,22 +110,42 @@ def stored_name(source_name: str, fused: bool) -> str:
 def _attention(files: RankFiles, at: str, layer: Layer, heads: Heads, head_dim: int, fused: bool) -> Iterator[Output]:
     qkv, out = layer.attention_with(heads, head_dim)
     for letter, modules in zip("qkv", [qkv] if fused else [[module] for module in qkv], strict=False):
-        yield from files.by_outputs(stored_name(f"{at}self_attn.{letter}_proj", fused), modules)
-    yield from files.by_inputs(stored_name(f"{at}self_attn.o_proj", fused), out)
+        yield from files.by_outputs(stored_name(f"{at}self_attn.{letter}_proj", fused), modules, "qkv")
+    yield from files.by_inputs(stored_name(f"{at}self_attn.o_proj", fused), out, "out")
     for letter, norm in zip("qk", layer.head_norms, strict=False):
         yield from files.norm(f"{at}self_attn.{letter}_layernorm", norm)
 
 
 def _mlp(files: RankFiles, at: str, layer: Layer) -> Iterator[Output]:
     ((gate, up),), (down,) = layer.mlp_in, layer.mlp_out
-    yield from files.by_outputs(f"{at}mlp.gate_proj", [gate])
-    yield from files.by_outputs(f"{at}mlp.up_proj", [up])
-    yield from files.by_inputs(f"{at}mlp.down_proj", down)
+    if down.scales and "mlp" in files.transposed:
+        yield from _mlp_for_fp8_kernel(files, at, gate, up, down)
+        return
+    yield from files.by_outputs(f"{at}mlp.gate_proj", [gate], "mlp")
+    yield from files.by_outputs(f"{at}mlp.up_proj", [up], "mlp")
+    yield from files.by_inputs(f"{at}mlp.down_proj", down, "mlp")
+
+
+def _mlp_for_fp8_kernel(files: RankFiles, at: str, gate: Module, up: Module, down: Module) -> Iterator[Output]:
+    """Each rank's width is padded to fill whole partitions, and each partition has a copy of the scales."""
+
+    def share(matrix: Matrix) -> Split:
+        split = cut_rows(matrix, files.tp)
+        return split.padded(round_up(split.height, _PARTITIONS))
+
+    assert gate.scales and up.scales and down.scales
+    for name, weight, scales in (
+        ("gate_proj", share(gate.weight).T, share(gate.scales)),
+        ("up_proj", share(up.weight).T, share(up.scales)),
+        ("down_proj", share(down.weight.T), copied(down.scales)),
+    ):
+        yield files.matrix(f"{at}mlp.{name}.weight", "F8_E4M3", weight)
+        yield files.matrix(f"{at}mlp.{name}.scale", "F32", fuse([scales.T] * _PARTITIONS))
 
 
 def _experts(files: RankFiles, at: str, router: Module, layer: Layer) -> Iterator[Output]:
     """Every rank holds a share of every expert, transposed, one expert after another."""
-    yield files.matrix(f"{at}mlp.router.linear_router.weight", files.dtype, copied(router.weight))
+    yield files.matrix(f"{at}mlp.router.linear_router.weight", files.small_dtype or files.dtype, copied(router.weight))
     for name, experts in (
         ("gate_up_proj", [cut_outputs(modules, files.tp)[0].T for modules in layer.mlp_in]),
         ("down_proj", [cut_columns(module.weight, files.tp).T for module in layer.mlp_out]),

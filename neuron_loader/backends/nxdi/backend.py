@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxd.weights import heads
-from neuron_loader.backends.nxdi import estimates, options, weights
+from neuron_loader.backends.nxdi import eight_bits, estimates, kernels, options, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.vllm import NxdiDialect
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
-from neuron_loader.errors import InputError
+from neuron_loader.errors import InputError, MismatchError
 from neuron_loader.families.config import Architecture
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
@@ -57,16 +57,16 @@ class Nxdi(Backend):
         return served
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        if keywords.get("quantized") and keywords.get("quantization_type") is None:
-            raise InputError(
-                "--neuron-config has quantized without quantization_type, and its default is not supported.",
-                "Use --quantize s8, which is per_channel_symmetric.",
-            )
         return {
             "max_num_seqs": keywords.get("batch_size") or None,
             "max_model_len": keywords.get("seq_len"),
-            "quantize": "s8" if keywords.get("quantized") else None,
+            "quantize": eight_bits.implied(keywords),
         }
+
+    def deciding_release(self, model: Architecture, settings: Settings) -> str | None:
+        if kernels.differ_by_release(model, settings.neuron_config):
+            return settings.for_library or kernels.RELEASES[0]
+        return None
 
     def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
         kept = dict(keywords)
@@ -110,6 +110,11 @@ class Nxdi(Backend):
     def compile(self, request: Request) -> Compiled:
         from neuron_loader.backends.nxdi.compile import compile_graphs
 
+        if (meant := request.settings.for_library) not in (None, installed := self.installed_release()):
+            raise MismatchError(
+                f"{request.folder.path} has weights for {self.library} {meant}, which {installed} would misread.",
+                f"Prepare the model again with --for-library {installed}.",
+            )
         return compile_graphs(request)
 
     def load(self, request: Request) -> Any:
@@ -120,4 +125,4 @@ class Nxdi(Backend):
     def reference(self, folder: Folder, recipe: Recipe) -> Model:
         from neuron_loader.backends.nxd.reference import assemble
 
-        return assemble(folder, weights.WEIGHTS, recipe)
+        return assemble(folder, weights.WEIGHTS, recipe, kernels.stored_transposed(folder.manifest.storage))

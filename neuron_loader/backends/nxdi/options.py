@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.keywords import Only, Rule, check_keywords
+from neuron_loader.backends.nxdi import eight_bits, kernels
 from neuron_loader.backends.nxdi.refusals import REFUSALS
 from neuron_loader.backends.refusals import Case, refuse_any
 from neuron_loader.families.config import Architecture
@@ -26,13 +27,19 @@ _GRAPHS_ONLY = """
     token_generation_batches token_generation_buckets use_index_calc_kernel weight_gather_seq_len_threshold
     weights_to_skip_layout_optimization windowed_context_encoding_size
 """
+_TUNING_KERNELS = """
+    attn_block_cte_nki_kernel_enabled attn_block_tkg_nki_kernel_cache_update
+    attn_block_tkg_nki_kernel_cascaded_attention attn_block_tkg_nki_kernel_disable_gpsimd_sb2sb
+    attn_block_tkg_nki_kernel_use_online_softmax eagle_rolling_buffer_kernel_enabled mlp_kernel_fuse_residual_add
+    qkv_cte_nki_kernel_fuse_rope qkv_kernel_fuse_residual_add qkv_kernel_nbsd_layout quantize_clamp_bound
+    rmsnorm_quantize_kernel_enabled
+"""
+_OUTDATED = "kv_cache_tiling logical_neuron_cores trace_tokengen_model"  # AWS's guides still give them
 _MUST_BE_ONE = "attention_dp_degree cp_degree ep_degree mlp_cp_degree moe_ep_degree moe_tp_degree pp_degree"
 _MUST_BE_OFF = """
-    attn_block_cte_nki_kernel_enabled attn_block_tkg_nki_kernel_enabled attn_tkg_builtin_kernel_enabled
-    attn_tkg_nki_kernel_enabled enable_eagle_speculation enable_fused_speculation fused_rmsnorm_skip_gamma is_eagle3
-    is_eagle_draft is_full_model_shuffled is_medusa is_mxfp4_compute mlp_kernel_enabled mlp_tkg_nki_kernel_enabled
-    moe_fused_nki_kernel_enabled on_cpu out_proj_kernel_enabled qk_layernorm qkv_cte_nki_kernel_fuse_rope
-    qkv_kernel_enabled qkv_nki_kernel_enabled quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled
+    enable_eagle_speculation enable_fused_speculation fused_rmsnorm_skip_gamma is_eagle3 is_eagle_draft
+    is_full_model_shuffled is_medusa is_mxfp4_compute moe_fused_nki_kernel_enabled on_cpu qk_layernorm
+    strided_context_parallel_kernel_enabled
 """
 _MUST_BE_ABSENT = """
     activation_quantization_type blockwise_matmul_config chunked_prefill_config hybrid_sharding_config lora_config
@@ -41,38 +48,30 @@ _MUST_BE_ABSENT = """
 """
 
 KEYWORDS: dict[str, Rule] = {
-    **dict.fromkeys(("fused_qkv", "vocab_parallel", "quantized"), bool),
-    "quantization_type": Only("per_channel_symmetric"),
-    "quantization_dtype": Only("int8"),
+    **dict.fromkeys(("fused_qkv", "vocab_parallel", "quantized", eight_bits.MLP_KERNEL, *kernels.KEYWORDS), bool),
+    "quantization_type": str,
+    "quantization_dtype": str,
     "modules_to_not_convert": list,
     **dict.fromkeys(("tp_degree", "world_size"), int),
     "torch_dtype": tuple(TORCH_DTYPES.values()),
-    **dict.fromkeys(_GRAPHS_ONLY.split(), object),
+    **dict.fromkeys(f"{_GRAPHS_ONLY} {_TUNING_KERNELS} {_OUTDATED}".split(), object),
     **dict.fromkeys(_MUST_BE_ONE.split(), Only(1)),
     **dict.fromkeys(_MUST_BE_OFF.split(), Only(False)),
     **dict.fromkeys(_MUST_BE_ABSENT.split(), Only(None)),
     **dict.fromkeys(("glu_mlp", "save_sharded_checkpoint"), Only(True)),
-    "cast_type": Only("config"),
+    "cast_type": ("config", "as-declared"),
 }
 
 
 def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
-    refuse_any(REFUSALS, Case(config, model, settings))
-
-    facts = {
+    refuse_any(REFUSALS, case := Case(config, model, settings))
+    return {
         "fused_qkv": given.get("fused_qkv"),
         "vocab_parallel": given.get("vocab_parallel") and model.family == "llama",  # the others ignore it
+        "cast_type": given.get("cast_type") == "as-declared" and settings.dtype != "f32" and "as-declared",
         "ranks": settings.ranks and list(settings.ranks),
+        **kernels.facts(model, settings),
+        **eight_bits.facts(case),
     }
-    if settings.quantize:
-        # NxD Inference would quantise a tied head to zeros, so it is told to leave that one alone.
-        unconverted = {*(given.get("modules_to_not_convert") or ()), *(["lm_head"] if model.tied else ())}
-        facts |= {
-            "quantized": True,
-            "quantization_type": "per_channel_symmetric",
-            "quantization_dtype": "int8",
-            "modules_to_not_convert": sorted(unconverted),
-        }
-    return facts

@@ -1,13 +1,16 @@
 """Requests on which NxD Inference fails, or silently builds a wrong model."""
 
 from neuron_loader.backends.nxd.refusals import common_refusals
+from neuron_loader.backends.nxdi import eight_bits, kernels
 from neuron_loader.backends.refusals import Refusal
+from neuron_loader.errors import UnsupportedError
 
 REFUSALS = (
     Refusal(
-        lambda c: not all(isinstance(name, str) for name in c.on("modules_to_not_convert") or ()),
-        "--neuron-config: modules_to_not_convert holds something other than names",
-        'Write it like ["lm_head"]',
+        lambda c: c.settings.for_library not in (None, *kernels.RELEASES),
+        "These weights depend on the release of NxD Inference, and we do not know those of {settings.for_library}",
+        f"Use NxD Inference {' or '.join(kernels.RELEASES)}, and name it with --for-library if it is not installed",
+        UnsupportedError,
     ),
     Refusal(
         lambda c: c.on("fused_qkv") and c.family in ("mistral", "mixtral"),
@@ -15,15 +18,13 @@ REFUSALS = (
         "Leave it out",
     ),
     Refusal(
-        lambda c: c.settings.quantize and (c.model.experts or c.family == "qwen2" or c.config.get("attention_bias")),
-        "--quantize: NxD Inference cannot quantise a model with experts or attention biases",
+        lambda c: c.on("cast_type") == "as-declared" and c.family not in ("llama", "mistral", "qwen3", "qwen3_moe"),
+        "--neuron-config: cast_type as-declared is not supported for {family}",
         "Leave it out",
+        UnsupportedError,
     ),
-    Refusal(
-        lambda c: c.settings.quantize not in (None, "s8"),
-        "--quantize {settings.quantize} is not supported for NxD Inference",
-        "Use --quantize s8",
-    ),
+    *kernels.REFUSALS,
+    *eight_bits.REFUSALS,
     Refusal(
         lambda c: c.model.experts and c.model.tied,
         "NxD Inference cannot run a {family} model with tie_word_embeddings",

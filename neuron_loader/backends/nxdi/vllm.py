@@ -6,13 +6,13 @@ from typing import Any
 
 from neuron_loader.backends.dialect import Dialect, as_json, keywords_of
 from neuron_loader.backends.keywords import suggestion
+from neuron_loader.backends.nxdi import eight_bits
 from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.host.packages import source_of
 from neuron_loader.host.vllm_eras import Trait
 from neuron_loader.settings import Settings
 
-_QUANTIZATION = {"quantization_type": "per_channel_symmetric", "quantization_dtype": "int8"}
 # vLLM reads these among the overrides, for features that we leave to it.
 _FOR_VLLM_ITSELF = """
     draft_overrides lora_ckpt_json lora_modules lora_serving_config target_modules text_neuron_config
@@ -83,13 +83,14 @@ class NxdiDialect(Dialect):
 
 
 def _pop_quantization(config: dict[str, Any]) -> str | None:
+    """Leaves only what --quantize does not say, so that a model prepared with that flag is a hit."""
+    quantize = eight_bits.implied(config)
     config.pop("quantized_checkpoints_path", None)  # where the stock path would keep its own quantised copy
+    is_quantized = config.pop("quantized", False) and not config.get(eight_bits.MLP_KERNEL)
     asked = {
-        "quantization_type": config.pop("quantization_type", "per_tensor_symmetric"),
+        "quantization_type": config.pop("quantization_type", eight_bits.PER_TENSOR),
         "quantization_dtype": config.pop("quantization_dtype", "int8"),
     }
-    if not config.pop("quantized", False):
-        return None
-    if asked != _QUANTIZATION:
-        raise UnsupportedError(f"Quantising with {asked} is not supported, only with {_QUANTIZATION}.")
-    return "s8"
+    usual = eight_bits.PER_CHANNEL, *eight_bits.DTYPES.values()
+    config |= {name: value for name, value in asked.items() if is_quantized and value not in usual}
+    return quantize

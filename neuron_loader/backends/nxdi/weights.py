@@ -1,32 +1,32 @@
 """NxD Inference's rank files: NxD's usual ones, some of them in 8 bits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from neuron_loader.backends.nxd.weights import RankFiles, decoder, heads, stored_name
+from neuron_loader.backends.nxd.weights import RankFiles, decoder, heads
+from neuron_loader.backends.nxdi import eight_bits, kernels
+from neuron_loader.backends.refusals import Case
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError
 from neuron_loader.families.config import Architecture
-from neuron_loader.plans.matrix import Scheme
 from neuron_loader.plans.modules import Reader
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
 WEIGHTS = "weights"
-_INT8 = Scheme("I8", 127, least_scale=2**-23, by_reciprocal=True)
 _TOLD_THEIR_RANK = {"mixtral": (), "qwen3_moe": ("self_attn.rank_util", "mlp.expert_mlps.spmd_rank")}
 
 
 def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, storage: Mapping[str, Any]) -> Plan:
     model, fused = Architecture.of(config), "fused_qkv" in storage
-    unconverted = storage.get("modules_to_not_convert", ())
-
-    def scheme_for(name: str) -> Scheme | None:
-        left_alone = any(part in stored_name(name, fused) for part in unconverted)
-        return _INT8 if settings.quantize and not left_alone else None
-
-    reader = Reader(checkpoint, scheme_for)
-    files = RankFiles.of(WEIGHTS, settings)
+    reader = Reader(checkpoint, partial(eight_bits.scheme_for, storage))
+    files = replace(
+        RankFiles.of(WEIGHTS, settings),
+        transposed=kernels.stored_transposed(storage),
+        small_dtype="F32" if "cast_type" in storage else None,
+    )
     outputs = [files.rank_number("rank_util")]
     outputs += decoder(
         reader,
@@ -37,7 +37,7 @@ def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, 
         told_their_rank=_TOLD_THEIR_RANK.get(model.family, ("self_attn.rank_util",)),
     )
 
-    for part in unconverted:
+    for part in storage.get("modules_to_not_convert", ()):
         if not any(part in output.key for output in outputs):
             raise InputError(
                 f"--neuron-config: modules_to_not_convert has {part}, which is in no module's name.",
@@ -46,4 +46,5 @@ def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, 
     config = {**config, "torch_dtype": TORCH_DTYPES[settings.dtype]}
     if model.family == "qwen3_moe":  # whose class has no default for it
         config["head_dim"] = model.head_dim
-    return reader.plan(outputs, config, settings.ignore_tensors)
+    made = reader.plan(outputs, config, settings.ignore_tensors)
+    return replace(made, warnings=(*made.warnings, *eight_bits.warnings(Case(config, model, settings), reader.kept)))

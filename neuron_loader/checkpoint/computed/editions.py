@@ -30,6 +30,7 @@ _METHODS = {
     "fbgemm_fp8": Method("FP8", formats.read_fp8),
     "modelopt": Method("NVIDIA's FP8", formats.read_fp8),
     "compressed-tensors": Method("compressed-tensors", formats.read_compressed_tensors),
+    "nxd": Method("NxD's 8 bits", formats.read_nxd),
     "gptq": Method("GPTQ", formats.read_gptq),
     "awq": Method("AWQ", formats.read_awq),
     "bitsandbytes": Method("bitsandbytes", formats.read_bitsandbytes),
@@ -73,7 +74,7 @@ def expanded(checkpoint: Checkpoint, repository: Repository, progress: Progress 
     note(
         progress,
         f"Expanding {len(weights)} matrices from {method.title}. "
-        "The result is as large as the plain model's, and no more exact than this edition.",
+        "Without --quantize the result is as large as the plain model's, and no more exact than this edition.",
     )
     if dropped:
         note(
@@ -104,6 +105,8 @@ def _description(checkpoint: Checkpoint, repository: Repository) -> Description 
         found = from_file("hf_quant_config.json")
         inner = found.get("quantization")
         return {**(inner if isinstance(inner, dict) else found), "quant_method": "modelopt"}
+    if any(f"{module}.scale" in checkpoint.tensors for module in _quantised_modules(checkpoint)):
+        return {"quant_method": "nxd"}
     if not any(name.endswith(".qweight") for name in checkpoint.tensors):
         return None
     if "quantize_config.json" in repository.names:

@@ -77,8 +77,16 @@ class Parts:
 
 def read_fp8(parts: Parts, description: Description) -> Weight:
     """transformers', vLLM's, FBGEMM's and NVIDIA's. In spite of its name, weight_scale_inv multiplies."""
-    codes = Codes(parts.take("weight", FP8, None, None))
-    scales = parts.take("weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale", FLOATS)
+    return _scaled(parts, description, Codes(parts.take("weight", FP8, None, None)))
+
+
+def read_nxd(parts: Parts, description: Description) -> Weight:
+    """What NxD's quantiser and AWS's scripts save. No config describes it."""
+    return _scaled(parts, description, Codes(parts.take("weight", ("F8_E4M3", "I8"), None, None)))
+
+
+def _scaled(parts: Parts, description: Description, codes: Codes) -> Weight:
+    scales = parts.take("weight_scale_inv" if "weight_scale_inv" in parts else _scale_name(parts), FLOATS)
     if block := description.get("weight_block_size"):
         block = _pair(parts, block)
     else:
@@ -107,7 +115,7 @@ def read_compressed_tensors(parts: Parts, description: Description) -> Weight:
         block = outputs if strategy == "tensor" else 1, inputs
     else:
         raise parts.refusal(f"with the strategy {strategy}")
-    scales = _per_block(parts, parts.take("weight_scale", FLOATS), codes, block)
+    scales = _per_block(parts, parts.take(_scale_name(parts), FLOATS), codes, block)
     zeros = None
     if "weight_zero_point" in parts or not scheme.get("symmetric", True):
         stored = parts.take("weight_zero_point", ("I32", "I8", *FP8) if codes.order else ("I8", *FP8))
@@ -214,6 +222,11 @@ def _scheme_of(parts: Parts, description: Description) -> Description:
             scheme: Description = schemes[target]
             return scheme
     raise parts.fault("is the target of none of the config_groups")
+
+
+def _scale_name(parts: Parts) -> str:
+    """AWS's scripts rename it, and leave the config as it was."""
+    return "scale" if "scale" in parts and "weight_scale" not in parts else "weight_scale"
 
 
 def _pair(parts: Parts, sizes: object) -> tuple[int, ...]:

@@ -56,6 +56,8 @@ def test_an_edition_is_prepared_as_its_expansion_is(name, tmp_path):
         {"layout": "nxdi" if index % 2 and "gpt2" not in name else "tnx"},
     )
     plain = saved_plain(EDITIONS / name, tmp_path / "plain", dtype.upper())
+    if name == "compressed-int8":  # under nxdi it would keep its own codes, as tests/conformance shows
+        keywords = {"layout": "tnx"}
     for quantize, geometry in ((None, SMALL), ("s8", None)):
         with using(geometry):
             made = prepare(EDITIONS / name, dtype=dtype, quantize=quantize, **keywords).path

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from neuronx_distributed.trace import model_builder
 
-from neuron_loader.reference import open_model
+from neuron_loader.backends import open_model
 from neuronx_distributed_inference.models.config import InferenceConfig, NeuronConfig
 from neuronx_distributed_inference.models.parameters import parameters
 
