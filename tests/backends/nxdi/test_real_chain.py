@@ -29,7 +29,8 @@ def test_a_model_streamed_from_a_hub_answers_as_transformers_does(tmp_path):
     assert only_loopback(), "vLLM listens on every interface, so run this through scripts/on-loopback."
     source, double = Path(downloaded(SMOLLM)), nxd.environment()
     paths = [*double["PYTHONPATH"].split(os.pathsep), *platform_paths("vllm_neuron", tmp_path)]
-    vllm = Vllm(Path(sys.prefix), tmp_path, paths, **double, HF_HOME=str(tmp_path / "hub-cache"))
+    plugins = "vllm_neuron,neuron_loader"  # optimum-neuron, if it is here, brings a second platform
+    vllm = Vllm(Path(sys.prefix), tmp_path, paths, **double, HF_HOME=str(tmp_path / "hub-cache"), VLLM_PLUGINS=plugins)
 
     flags = ["--layout=nxdi", "--tp=2", "--dtype=f32", "--max-model-len=128", "--compile=require"]
     with serving(source) as hub:
