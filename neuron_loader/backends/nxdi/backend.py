@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.nxd.config import without_false_padding
 from neuron_loader.backends.nxd.weights import heads
 from neuron_loader.backends.nxdi import eight_bits, estimates, kernels, options, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
@@ -50,11 +51,7 @@ class Nxdi(Backend):
     host_memory = staticmethod(estimates.host_memory)
 
     def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Prompts are padded with pad_token_id, so one that is no token, such as -1, is left out."""
-        served = super().library_config(config)
-        if served.get("pad_token_id") is not None and served["pad_token_id"] not in range(served["vocab_size"]):
-            del served["pad_token_id"]
-        return served
+        return without_false_padding(super().library_config(config))
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {

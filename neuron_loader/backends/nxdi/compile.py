@@ -1,144 +1,24 @@
-"""Compiles for NxD Inference, from the config alone.
+"""Compiles for NxD Inference."""
 
-The cache keeps model.pt, which holds every graph and no weights. A set of graphs is the folder that NxDI and vLLM
-load: that file, NxDI's neuron_config.json, the list of weights that the graphs take, and a link to the rank files.
-"""
-
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
+from neuron_loader.backends.nxd import compile as nxd
 from neuron_loader.backends.nxdi import child
 from neuron_loader.backends.nxdi.keys import earlier_facts, graph_facts
 from neuron_loader.backends.nxdi.mends import mends
-from neuron_loader.backends.nxdi.signature import check_rank_files, write_signature
-from neuron_loader.compiling.cluster import connected
-from neuron_loader.compiling.flags import OVERRIDE, platform_of
-from neuron_loader.compiling.parallel import UNMEASURED
-from neuron_loader.compiling.sets import (
-    Compiled,
-    CompiledGraph,
-    Request,
-    adopt,
-    can_add_sets,
-    set_name,
-    sets_dir,
-    sets_nearby,
-)
-from neuron_loader.compiling.supervisor import Job, call_watched
-from neuron_loader.compiling.toolchain import Toolchain
-from neuron_loader.compiling.turns import call_with_room
-from neuron_loader.paths import graphs_dir, key_of
-from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
-from neuron_loader.store.links import link_to_folder
-from neuron_loader.store.manifest import file_record
-
-MODEL = "model.pt"
+from neuron_loader.backends.nxdi.options import LIBRARY
+from neuron_loader.backends.nxdi.signature import check_rank_files
+from neuron_loader.compiling.sets import Compiled, Request
 
 
 def compile_graphs(request: Request) -> Compiled:
-    """The folder's set of graphs for these settings, made now if it is not there."""
-    folder, settings = request.folder, request.settings
-    current = graph_facts(request)
-    facts = next((each for each in (current, *earlier_facts(request)) if _is_compiled(request, each)), current)
-    root, set_facts = _place_of_set(request, facts)
-    graph = CompiledGraph(_name(request), cached=True)
-
-    def build(new: Path, scratch: Path) -> None:
-        nonlocal graph
-        job = Job("Configuring NxD Inference", scratch, request.memory, progress=request.progress)
-        job = _for_nxd(job, request.toolchain, facts["target"])
-        signature, _ = call_watched(child.describe, (folder.path, facts["neuron_config"], new), job)
-        check_rank_files(folder.path, settings, signature)
-        write_signature(new, signature)
-        if nearby := _model_nearby(request, facts):
-            link_or_copy(nearby, new / MODEL)
-            return
-        with _cached_model(request, facts) as entry:
-            link_or_copy(entry.path / MODEL, new / MODEL)
-            graph = CompiledGraph.of(entry)
-
-    with obtain(root, set_name(settings), set_facts, build, request.progress) as graphs:
-        link_to_folder(folder, graphs.path)
-        adopt(graphs.path / MODEL, MODEL, _name(request), facts, {})
-        return Compiled(graphs.path, settings, [graph])
+    tracer = nxd.Tracer(LIBRARY, _facts, child.describe, child.compile_model, check_rank_files, _set_facts)
+    return nxd.compile_graphs(request, tracer)
 
 
-def _model_nearby(request: Request, facts: dict[str, Any]) -> Path | None:
-    """The same model.pt in another set: one for another vLLM, say, in a folder that was compiled elsewhere."""
-    for entry in sets_nearby(request.folder):
-        with suppress(FileNotFoundError):
-            if entry.facts.get("graphs") == key_of(facts) and file_record(entry.path / MODEL) == entry.files.get(MODEL):
-                return entry.path / MODEL
-    return None
+def _facts(request: Request) -> list[nxd.Facts]:
+    return [graph_facts(request), *earlier_facts(request)]
 
 
-def _place_of_set(request: Request, facts: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
-    """Where the set that holds this model.pt belongs, and its own facts."""
-    folder, settings = request.folder, request.settings
-    set_facts = {"settings": settings.to_json(), "graphs": key_of(facts)}
-    if "pad_token_id" in (mended := mends(folder.config, settings.max_model_len)):
-        set_facts["pad_token_id"] = mended["pad_token_id"]  # it is in neuron_config.json, and in no graph
-    if (sets_dir(folder) / key_of(set_facts)).exists() or can_add_sets(folder):
-        return sets_dir(folder), set_facts
-    return graphs_dir(), set_facts | {"folder": str(folder.path), "weights": folder.manifest.key}
-
-
-def _is_compiled(request: Request, facts: dict[str, Any]) -> bool:
-    root, set_facts = _place_of_set(request, facts)
-    is_nearby = any(entry.facts.get("graphs") == key_of(facts) for entry in sets_nearby(request.folder))
-    return is_nearby or (root / key_of(set_facts)).exists() or (graphs_dir() / key_of(facts)).exists()
-
-
-def _name(request: Request) -> str:
-    settings = request.settings
-    return f"nxdi-{request.folder.config['model_type']}-seqlen{settings.max_model_len}-batch{settings.max_num_seqs}"
-
-
-@contextmanager
-def _cached_model(request: Request, facts: dict[str, Any]) -> Iterator[Entry]:
-    name = _name(request)
-
-    def build(new: Path, scratch: Path) -> Usage:
-        request.announce_miss(name, facts)
-        # Not `facts`, which may be an earlier release's for an entry that turned out to be damaged.
-        current = graph_facts(request)
-        job = Job(f"Compiling {name}", scratch, request.memory, progress=request.progress, compiles=True)
-        if request.ray:
-            with connected(request.ray, current["versions"]) as cluster:
-                usage = cluster.run(trace_and_compile, (name, current), job, MODEL, 2 * UNMEASURED)
-        else:
-            usage = trace_and_compile(job, request.toolchain, name, current)
-        (scratch / MODEL).rename(new / MODEL)
-        return usage
-
-    with obtain(graphs_dir(), name, facts, build, request.progress) as entry:
-        yield entry
-
-
-def trace_and_compile(job: Job, toolchain: Toolchain, name: str, facts: dict[str, Any]) -> Usage:
-    """Leaves model.pt in the job's scratch folder. It takes plain data, so that it can run on a Ray worker."""
-    arguments = name, facts, graphs_dir(), job.scratch / "compiled"
-    usage = call_with_room(child.compile_model, arguments, _for_nxd(job, toolchain, facts["target"]))
-    (job.scratch / "compiled" / MODEL).rename(job.scratch / MODEL)
-    return usage
-
-
-def _for_nxd(job: Job, toolchain: Toolchain, target: str) -> Job:
-    environment = {
-        # NxD deletes its work folder before it starts, and by default every process on the host shares one.
-        "BASE_COMPILE_WORK_DIR": str(job.scratch / "nxd"),
-        # The SDK's own cache remembers failures, and would hold a stopped compile against the next try.
-        "NEURON_COMPILE_CACHE_URL": str(job.scratch / "sdk-cache"),
-        # These are among each graph's flags already. Left here, a --cache_dir or a second -O would overrule ours.
-        "NEURON_CC_FLAGS": "",
-        # The SDK's default. With 0, which its guides offer for another fault, experts' sums over the ranks are lost.
-        "XLA_DISABLE_FUNCTIONALIZATION": "1",
-        "PATH": os.pathsep.join([str(toolchain.compiler.parent), os.environ.get("PATH", os.defpath)]),
-        # Without this the SDK asks the device which chip it is, and there may be none.
-        OVERRIDE: platform_of(target),
-    }
-    return replace(job, environment=environment)
+def _set_facts(request: Request) -> nxd.Facts:
+    """A mended pad_token_id is in neuron_config.json, and in no graph."""
+    mended = mends(request.folder.config, request.settings.max_model_len)
+    return {name: value for name, value in mended.items() if name == "pad_token_id"}

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from neuron_loader.backends.nxd.signature import read_signature
 from neuron_loader.backends.nxdi.application import model_class
-from neuron_loader.backends.nxdi.signature import check_rank_files, read_signature
+from neuron_loader.backends.nxdi.signature import check_rank_files
 from neuron_loader.events import Progress
 from neuron_loader.settings import Settings
 from neuron_loader.store.loading import loadable

@@ -84,7 +84,7 @@ def compile_here(folder, **options):
         with mock.patch.dict(os.environ, job.environment):
             return function(*arguments), Usage()
 
-    with mock.patch("neuron_loader.backends.nxdi.compile.call_watched", call_here):
+    with mock.patch("neuron_loader.backends.nxd.compile.call_watched", call_here):
         return neuron_loader.compile(folder, **options)
 
 
