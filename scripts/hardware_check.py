@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Take a model through prepare, compile, load and vLLM on a Neuron instance, and write a report for a bug tracker.
 
-Each stage runs in a watched process of its own. Tokens from the device are compared with the CPU reference's.
+That is done for each installed Neuron library, then with an adapter, and with --s3 from a bucket too. Each stage
+runs in a watched process of its own. Tokens from the device are compared with the CPU reference's.
 The exit status is 0 only if every stage that could run passed.
 """
 
@@ -19,18 +20,24 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 import neuron_loader
+from neuron_loader.backends import BACKENDS
+from neuron_loader.checkpoint.opening import open_as_stored
 from neuron_loader.compiling.supervisor import Job, run_watched
 from neuron_loader.host.instances import device_files, find_instance
 from neuron_loader.host.memory import memory_limit, peak_rss
 from neuron_loader.host.packages import installed_version
 from neuron_loader.host.sdk import PACKAGES
+from neuron_loader.host.vllm_eras import installed_vllm
 from neuron_loader.reference.text import open_tokenizer
 from neuron_loader.units import format_duration, format_size
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL = "meta-llama/Meta-Llama-3-8B"
 PROMPT = "The capital of France is"
+RANK = 8
 SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY", re.IGNORECASE)
 SECRET_SHAPE = re.compile(r"hf_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|(?<=://)[^/\s@]+(?=@)|(?<=\?)\S+=\S+")
 
@@ -38,44 +45,67 @@ SECRET_SHAPE = re.compile(r"hf_[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|(?<=://)[^/\
 # Each stage takes what is known so far about one model, and returns what it adds.
 
 
+def adapter(known):
+    """A random LoRA on the matrices of the first layer."""
+    from safetensors.numpy import save_file
+
+    draw, factors = np.random.default_rng(0), {}
+    for name, tensor in open_as_stored(known["model"]).tensors.items():
+        if ".0." in name and len(tensor.shape) == 2:
+            module, (rows, columns) = name.removesuffix(".weight"), tensor.shape
+            factors[module] = draw.normal(0, 0.05, (RANK, columns)), draw.normal(0, 0.05, (rows, RANK))
+    folder = Path(known["adapter"])
+    folder.mkdir()
+    tensors = {
+        f"base_model.model.{module}.lora_{half}.weight": values.astype(np.float32)
+        for module, pair in factors.items()
+        for half, values in zip("AB", pair, strict=True)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": list(factors)}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": known["model"]}))
+    return {"model": str(folder), "detail": f"rank {RANK} on {len(factors)} matrices"}
+
+
 def prepare(known):
-    options = {name: known[name] for name in ("layout", "tp", "dtype", "max_model_len")}
+    options = {name: known.get(name) for name in ("out", "layout", "tp", "dtype", "max_model_len")}
     prepared = neuron_loader.prepare(known["model"], compile="skip", for_vllm="none", **options)
-    detail = f"{prepared.settings.layout} layout{', already in the cache' * prepared.cached}"
-    return {"folder": str(prepared.path), "layout": prepared.settings.layout, "detail": detail}
+    return {"folder": known.get("out") or str(prepared.path), "detail": "already there" if prepared.cached else ""}
 
 
 def reference(known):
     generated = neuron_loader.generate(known["folder"], PROMPT, max_new_tokens=known["new_tokens"])
-    return {"tokens": generated.token_ids, "text": generated.text, "detail": repr(generated.text)}
+    prompt = open_tokenizer(Path(known["folder"])).encode(PROMPT).ids
+    return {"prompt": prompt, "tokens": generated.token_ids, "text": generated.text, "detail": repr(generated.text)}
 
 
 def compile_graphs(known):
     graphs = neuron_loader.compile(known["folder"], **shapes(known)).graphs
     peaks = (f"{graph.name}: {'cached' if graph.cached else format_size(graph.peak_memory)}" for graph in graphs)
-    return {"detail": ", ".join(peaks)}
+    return {"detail": ", ".join(peaks), "compiler_peak": max(graph.peak_memory for graph in graphs)}
 
 
 def load(known):
     import torch
 
     model = neuron_loader.load(known["folder"], cached_only=True, **shapes(known))
-    prompt = torch.tensor([open_tokenizer(Path(known["folder"])).encode(PROMPT).ids])
+    prompt = torch.tensor([known["prompt"]])
     length = prompt.shape[1] + len(known["tokens"])
-    if known["layout"] == "tnx":
+    if hasattr(model, "sample"):
         output = model.sample(prompt, length, top_k=1)
     else:
-        from neuronx_distributed_inference.utils.hf_adapter import HuggingFaceGenerationAdapter
-
-        adapter = HuggingFaceGenerationAdapter(model)
-        output = adapter.generate(prompt, attention_mask=torch.ones_like(prompt), max_length=length, do_sample=False)
+        output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_length=length, do_sample=False)
     return compare(output[0, prompt.shape[1] :].tolist(), known["tokens"])
 
 
 def vllm(known):
+    if not (found := installed_vllm()):
+        return {"outcome": "skipped", "detail": "vLLM is not installed"}
+    if known["layout"] not in found.era.layouts:
+        return {"outcome": "skipped", "detail": f"{found} does not use this library"}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "neuron_loader", "serve", known["model"], "--tp", known["tp"]]
+    command = [sys.executable, "-m", "neuron_loader", "serve", known.get("out") or known["model"], "--tp", known["tp"]]
     command += ["--layout", known["layout"], "--dtype", known["dtype"], "--max-model-len", known["max_model_len"], "--"]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "checked"]
     server = subprocess.Popen(list(map(str, command)))  # the supervisor ends it with this stage
@@ -91,7 +121,17 @@ def vllm(known):
         return compare(json.load(response)["choices"][0]["text"], known["text"])
 
 
-STAGES = {"prepare": prepare, "reference": reference, "compile": compile_graphs, "load": load, "vllm": vllm}
+STAGES = {
+    "adapter": adapter,
+    "prepare": prepare,
+    "reference": reference,
+    "compile": compile_graphs,
+    "load": load,
+    "vllm": vllm,
+}
+PLAIN = ("prepare", "reference", "compile", "load", "vllm")
+# With the tokens of the local run, so that nothing is fetched before the start that is being timed.
+FROM_S3 = ("prepare", "compile", "load", "vllm")
 
 
 def shapes(known):
@@ -116,16 +156,17 @@ class Row:
     detail: str
     seconds: float | None = None
     peak: int | None = None
+    compiler_peak: int = 0
 
 
-def check_model(known):
-    """A row for each stage. One that breaks down ends the check, but wrong tokens do not."""
+def check_model(known, stages=PLAIN):
+    """A row for each stage, adding to `known`. One that breaks down ends the run, but wrong tokens do not."""
     broken = False
-    for stage in STAGES:
-        if broken or (stage == "vllm" and not installed_version("vllm")):
-            yield Row(stage, "skipped", "an earlier stage failed" if broken else "vLLM is not installed")
+    for stage in stages:
+        if broken:
+            yield Row(stage, "skipped", "an earlier stage failed")
             continue
-        print(f"{known['model']}: {stage}", file=sys.stderr)
+        print(f"{known['model']}, {known['layout']}: {stage}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             exchange = Path(scratch, "known.json")
             exchange.write_text(json.dumps(known))
@@ -141,8 +182,29 @@ def check_model(known):
             added = json.loads(exchange.read_text())
         broken = added.pop("broken", False)
         peak = max(usage.peak_memory, added.pop("peak"))
-        yield Row(stage, added.pop("outcome", "passed"), added.pop("detail"), usage.seconds, peak)
-        known = known | added
+        outcome, detail = added.pop("outcome", "passed"), added.pop("detail")
+        yield Row(stage, outcome, detail, usage.seconds, peak, added.pop("compiler_peak", 0))
+        known |= added
+
+
+def check_layout(layout, arguments, scratch):
+    """Each run's title and rows."""
+    # bf16 may rightly part from the f32 reference after a few tokens, and the CPU reads the whole model for each.
+    sizes = [("small", arguments.model, "f32", 128, 8), ("large", arguments.large, "bf16", 2048, 2)]
+    for size, model, dtype, length, new_tokens in sizes[: 2 if arguments.large else 1]:
+        source = os.path.abspath(model) if os.path.isdir(model) else model
+        asked = {"model": source, "layout": layout, "tp": arguments.tp, "dtype": dtype}
+        asked |= {"max_model_len": length, "new_tokens": new_tokens}
+        title, known = f"{model}, {layout}, {dtype}, tp {arguments.tp}", dict(asked)
+        yield title, list(check_model(known))
+        if "tokens" not in known:
+            continue
+        if size == "small":
+            tuned = asked | {"adapter": str(scratch / layout)}
+            yield f"{title}, with an adapter", list(check_model(tuned, ("adapter", *PLAIN)))
+        if arguments.s3:
+            remote = known | {"out": f"{arguments.s3.rstrip('/')}/{size}-{layout}"}
+            yield f"{title}, from S3", list(check_model(remote, FROM_S3))
 
 
 def run_stage(stage, exchange):
@@ -167,6 +229,8 @@ def scrub(text):
 
 def report(results):
     instance, devices = find_instance(), len(device_files())
+    peaks = {title: max(row.compiler_peak for row in rows) for title, rows in results.items()}
+    compiled = "; ".join(f"{format_size(peak)} for {title}" for title, peak in peaks.items() if peak)
     versions = {name: installed_version(name) for name in (*PACKAGES, "torch", "transformers", "vllm")}
     lines = [
         f"# neuron-loader {neuron_loader.__version__} hardware check",
@@ -174,6 +238,7 @@ def report(results):
         f"- Instance: {instance.name if instance else 'unknown'}, {format_size(memory_limit())} of memory",
         f"- Neuron devices: {devices or 'none, so this is not a result from hardware'}",
         f"- Python {platform.python_version()}, {', '.join(f'{n} {v}' for n, v in versions.items() if v)}",
+        f"- The compiler's peak memory: {compiled or 'not measured; set NEURON_LOADER_CACHE to an empty folder'}",
     ]
     for title, rows in results.items():
         lines += ["", f"## {title}", "", "| stage | outcome | time | peak memory | detail |", "|---|---|---|---|---|"]
@@ -188,7 +253,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL, help="a small model, run in f32 (default: %(default)s)")
     parser.add_argument("--large", nargs="?", const=LARGE_MODEL, metavar="MODEL", help=f"also {LARGE_MODEL}, in bf16")
-    parser.add_argument("--layout", default="auto", help="as for neuron-prep (default: %(default)s)")
+    parser.add_argument("--layout", nargs="+", choices=BACKENDS, help="default: those of the installed libraries")
+    parser.add_argument("--s3", metavar="URL", help="also prepare under this prefix, and start from there; it is kept")
     parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("--report", type=Path, default=Path("hardware-report.md"), help="default: %(default)s")
     parser.add_argument("--stage", nargs=2, help=argparse.SUPPRESS)
@@ -197,15 +263,14 @@ def main():
         return run_stage(arguments.stage[0], Path(arguments.stage[1]))
     if arguments.report.exists() and not arguments.report.read_bytes().startswith(b"# neuron-loader "):
         parser.error(f"{arguments.report} exists and is not an earlier report; choose another --report")
+    layouts = arguments.layout or [name for name, each in BACKENDS.items() if installed_version(each.distribution)]
+    if not layouts:
+        parser.error("no Neuron library is installed; `neuron-prep doctor` says what to install")
 
-    # bf16 may rightly part from the f32 reference after a few tokens, and the CPU reads the whole model for each.
-    runs = [(arguments.model, "f32", 128, 8), (arguments.large, "bf16", 2048, 2)]
     results = {}
-    for model, dtype, length, new_tokens in runs[: 2 if arguments.large else 1]:
-        source = os.path.abspath(model) if os.path.isdir(model) else model
-        known = {"model": source, "layout": arguments.layout, "tp": arguments.tp, "dtype": dtype}
-        known |= {"max_model_len": length, "new_tokens": new_tokens}
-        results[f"{model}, {dtype}, tp {arguments.tp}"] = list(check_model(known))
+    with tempfile.TemporaryDirectory() as scratch:
+        for layout in layouts:
+            results.update(check_layout(layout, arguments, Path(scratch)))
     arguments.report.write_text(text := report(results))
     print(text, f"Written to {arguments.report}.", sep="\n")
     return int(any(row.outcome == "FAILED" for rows in results.values() for row in rows))

@@ -1,5 +1,6 @@
 """The logic of scripts/hardware_check.py, with the CPU double as the device."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import write_source
 
 SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
@@ -15,40 +17,45 @@ SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
 
 @pytest.fixture
 def check(on_double, double_environment, tmp_path):
-    """Runs the script on a tiny model. Returns its status, each stage's outcome, and the report."""
+    """Runs the script on a tiny model. Returns its status, each run's outcomes up to vLLM, and the report."""
     source = on_double(write_source, tmp_path / "source", device="run")
     words = ["?", "The", "capital", "of", "France", "is", *map(str, range(314))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(source / "tokenizer.json"))
 
-    def run(device="run", **variables):
+    def run(device="run", *flags, **variables):
         variables = double_environment(device) | variables
         command = [sys.executable, SCRIPT, "--model", source, "--layout", "tnx", "--report", tmp_path / "report.md"]
-        status = subprocess.run(command, env=variables, check=False).returncode
+        status = subprocess.run([*command, *flags], env=variables, check=False).returncode
         report = (tmp_path / "report.md").read_text()
-        rows = [line.split(" | ") for line in report.splitlines() if line.startswith("| ")][1:5]
-        return status, [row[1] for row in rows], report
+        outcomes = [re.findall(r"^\| (?!stage|vllm)\w+ \| (\w+)", run, re.MULTILINE) for run in report.split("\n## ")]
+        return status, outcomes[1:], report
 
     return run
 
 
-def test_a_sound_device_passes(check):
-    status, outcomes, report = check()
-    assert (status, outcomes) == (0, ["passed"] * 4)
-    assert "same as the CPU reference" in report and "MiB" in report
+def test_a_sound_device_passes_with_an_adapter_and_from_s3(check, bucket):
+    status, outcomes, report = check("run", "--s3", f"{bucket}/checks")
+    assert (status, outcomes) == (0, [["passed"] * 4, ["passed"] * 5, ["passed"] * 3])
+    assert report.count("same as the CPU reference") == 3
+    plain, tuned = re.findall(r"\| reference .* \| (.+) \|", report)
+    assert plain != tuned
+    # The other two runs use the first one's graphs.
+    assert re.search(r"compiler's peak memory: [\d.]+ MiB for [^;]*, tnx, f32, tp 2\n", report)
 
 
 def test_a_device_that_computes_nothing_fails(check):
     status, outcomes, report = check("keep")
-    assert (status, outcomes) == (1, ["passed", "passed", "passed", "FAILED"])
+    assert (status, outcomes[0]) == (1, ["passed", "passed", "passed", "FAILED"])
     assert "and the CPU reference [" in report
 
 
-def test_a_failed_compile_is_quoted_and_ends_the_check(check):
+@on_both
+def test_a_failed_compile_is_quoted_and_ends_the_run(check):
     status, outcomes, report = check(NEURON_DOUBLE_COMPILER="fail")
-    assert (status, outcomes) == (1, ["passed", "passed", "FAILED", "skipped"])
-    assert "XCG815" in report
+    assert (status, outcomes[0]) == (1, ["passed", "passed", "FAILED", "skipped"])
+    assert "XCG815" in report and "peak memory: not measured" in report
 
 
 def test_the_report_holds_no_secrets(monkeypatch):

@@ -19,6 +19,7 @@ from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import CONFIGS, SHAPES, prepare, snapshot, stock_load, write_source
 from tests.backends.tnx.test_same_as_stock import BATCHING, BSH, NINE_HEADS, ON_DEVICE, TILEABLE
 from tests.support.cases import NAMES, keywords_of, load_case, source_of
+from tests.support.skipping import Inapplicable
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_a_loaded_llama_computes_transformers_logits(on_double, tmp_path, config
 )
 def test_the_graphs_compute_transformers_logits(on_double, tmp_path, tnx_release, config, options, tolerance):
     if tnx_release < (0, 12) and (config is TILEABLE or options.get("quantize") == "f8e4m3fn"):
-        pytest.skip("this option came later")
+        raise Inapplicable("this option came later")
     assert on_double(logit_error, tmp_path, config, options, device="run") < tolerance
 
 
@@ -123,7 +124,7 @@ def test_graphs_of_one_layer_serve_as_vllm_asks(on_double, tmp_path, keywords):
 )
 def test_only_fp8_graphs_get_the_compilers_flag_for_it(on_double, tmp_path, tnx_release, options):
     if tnx_release < (0, 12):
-        pytest.skip("fp8 came later")
+        raise Inapplicable("fp8 came later")
     on_double(batch_size_after_load, prepare(on_double(write_source, tmp_path / "source"), tmp_path / "out", **options))
     flagged = ["unsafe-fp8e4m3fn-as-fp8e4m3" in entry.facts["flags"] for entry in list_entries(graphs_dir())]
     assert flagged == ["f8" in str(options)] * 2
@@ -225,7 +226,7 @@ def test_a_refusal_comes_before_the_device_is_touched(on_double, folder, monkeyp
 
 def test_the_librarys_own_refusal_is_explained(on_double, folder, tnx_release):
     if tnx_release < (0, 12):
-        pytest.skip("this version builds its graphs with any top_k")
+        raise Inapplicable("this version builds its graphs with any top_k")
     options = {"neuron_config": {"on_device_generation": {"top_k": [1, 2]}}}
     error, calls = on_double(failure_and_device_calls, folder, options)
     assert type(error) is UnsupportedError and "cannot build" in error.message and calls == []
@@ -286,5 +287,5 @@ def stock_loader_differences(tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if load_case(name).get("stock_loader") == "ok"])
 def test_the_librarys_own_presharded_loader_reads_our_folders(on_double, tmp_path, tnx_release, name):
     if tnx_release < (0, 12):
-        pytest.skip("this version has no presharded loader")
+        raise Inapplicable("this version has no presharded loader")
     assert on_double(stock_loader_differences, tmp_path, name) == []

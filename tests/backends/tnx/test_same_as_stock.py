@@ -7,6 +7,7 @@ import pytest
 
 from neuron_loader.errors import UnsupportedError
 from tests.backends.tnx.oracle import CONFIGS, LibraryRefusedError, differences
+from tests.support.skipping import Inapplicable
 
 BSH = {"fuse_qkv": True, "attention_layout": "BSH", "collectives_layout": "BSH"}
 BATCHING = {"continuous_batching": {"batch_size_for_shared_caches": 2}}
@@ -45,7 +46,7 @@ def test_named_case(on_double, tmp_path, tnx_release, name):
     except LibraryRefusedError as error:
         if tnx_release == (0, 13):
             raise
-        pytest.skip(f"this version's ordinary load fails: {error}")
+        raise Inapplicable(f"this version's ordinary load fails: {error}") from error
 
 
 def draw(seed):
@@ -118,7 +119,7 @@ def test_drawn_case(on_double, tmp_path, tnx_release, seed):
             # Only the bytes of the attention's inputs may differ, under their own names and where graphs take them.
             named = [pair for path, pair in found.items() if re.search(r"\.attn_[qkv]_", path)]
             assert all(pair in named and pair[0][:2] == pair[1][:2] for pair in found.values())
-            pytest.skip("this version pads KV heads otherwise; test_load.py checks our logits for such a case")
+            raise Inapplicable("this version pads KV heads otherwise; test_load.py checks our logits for such a case")
         assert found == {}
     except LibraryRefusedError as error:
-        pytest.skip(f"the ordinary load fails: {error}")
+        raise Inapplicable(f"the ordinary load fails: {error}") from error
