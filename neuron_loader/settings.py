@@ -1,8 +1,8 @@
-"""What a caller may ask for (`Options`), and the same with every choice made (`Settings`)."""
+"""A request with every choice made, and the values that each choice can have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import Any
 
 LAYOUTS = ("tnx", "nxdi")
 DTYPES = ("bf16", "f16", "f32")
@@ -18,25 +18,6 @@ DEFAULT_VLLM_MAX_NUM_SEQS = 4
 
 # The first release had none of these, so they are stored only when given, and its keys come out the same.
 _LATER_FIELDS = ("unroll", "context_unroll", "for_library")
-
-
-class Options(TypedDict, total=False):
-    """The keywords that `plan`, `prepare`, `compile` and `load` share. They mirror the flags; None means not given."""
-
-    tp: int | None
-    layout: str | None
-    dtype: str | None
-    quantize: str | None
-    neuron_config: Mapping[str, Any] | str | None
-    for_vllm: str | None
-    max_model_len: int | None
-    max_num_seqs: int | None
-    prompt_buckets: Sequence[int] | str | None
-    token_buckets: Sequence[int] | str | None
-    target: str | None
-    compiler_flags: str | None
-    ranks: Sequence[int] | str | None
-    ignore_tensors: Sequence[str] | None
 
 
 @dataclass(frozen=True)
