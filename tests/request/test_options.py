@@ -95,6 +95,13 @@ def test_new_shapes_replace_the_keywords_that_held_the_old(source):
     assert "token_generation_buckets" not in settings_for(folder, {"token_buckets": "16,64"}).neuron_config
 
 
+def test_a_keyword_that_vllm_gives_too_is_still_the_user_s(source):
+    keywords = {"enable_bucketing": True}
+    assert keywords.items() <= resolved(source, layout="nxdi", for_vllm="0.11.0").neuron_config.items()
+    folder = open_folder(prepare(source, layout="nxdi", for_vllm="0.11.0", neuron_config=keywords))
+    assert settings_for(folder, {"for_vllm": "none"}).neuron_config == keywords
+
+
 def test_vllm_s_own_keywords_get_no_preset(source):
     theirs = {"batch_size": 2, "seq_len": 64}
     assert (
