@@ -17,7 +17,7 @@ DEFAULT_MAX_NUM_SEQS = 1
 DEFAULT_VLLM_MAX_NUM_SEQS = 4
 
 # The first release had none of these, so they are stored only when given, and its keys come out the same.
-_LATER_FIELDS = ("unroll", "context_unroll", "for_library")
+_LATER_FIELDS = ("unroll", "context_unroll", "for_library", "draft_config")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Settings:
     context_unroll: int | None = None
     for_library: str | None = None
     """The library's release, such as 0.8, or None where every release takes the same weights."""
+    draft_config: Mapping[str, Any] | None = None
+    """Of the draft model for speculative decoding, as the library is given it."""
     own_keywords: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The part of `neuron_config` that the user gave, or None if that is not known. It is in no key."""
 

@@ -63,17 +63,19 @@ def verify(
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | None = None,
     max_memory: str | int | Budget = DEFAULT_MAX_MEMORY,
     progress: Progress | None = None,
 ) -> Verified:
     """Check every checksum. With `source`, and any `adapter`, also convert that again without writing, and compare.
 
+    A folder's draft is read from where it came from, unless `draft` says where it is now.
     Raises VerificationError, naming each damaged file and tensor, unless all is well.
     """
     progress = progress or notebook_progress()
     budget = max_memory if isinstance(max_memory, Budget) else Budget.added(max_memory)
-    if adapter is not None and source is None:
-        raise InputError("--adapter is for comparing with a source.", "Give --source too, or leave it out.")
+    if source is None and (flag := "--adapter" if adapter is not None else draft and "--draft"):
+        raise InputError(f"{flag} is for comparing with a source.", "Give --source too, or leave it out.")
     with explaining_os_errors():
         root = user_path(path)
         read_manifest(root)  # says best why this is no prepared folder
@@ -83,12 +85,19 @@ def verify(
         only_edits = not in_graphs and all(fault.file in manifest.companions for fault in faults)
         damaged = bool(faults or in_graphs)
         if source is not None:
-            origins = [manifest.source, *(manifest.source.get(role) for role in ("base", "tokenizer"))]
+            origins = [manifest.source, *(manifest.source.get(role) for role in ("base", "tokenizer", "draft"))]
             commits = {origin["model"]: origin["commit"] for origin in origins if origin}
             tokenizer = manifest.source.get("tokenizer", {}).get("model")
+            draft = draft or manifest.source.get("draft", {}).get("model")
             with keeping_to(budget):
                 checkpoint = open_checkpoint(
-                    source, revision, adapter=adapter, tokenizer=tokenizer, commits=commits, progress=progress
+                    source,
+                    revision,
+                    adapter=adapter,
+                    tokenizer=tokenizer,
+                    draft=draft,
+                    commits=commits,
+                    progress=progress,
                 )
             faults += _against_source(root, manifest, checkpoint, budget, progress)
     remedy = PREPARE_AGAIN if faults else "Run `neuron-prep compile` on it, with the options that made those graphs."

@@ -45,6 +45,7 @@ class Backend(ABC):
     """Raised when a fix changes stored bytes, so that folders with the old bytes are no longer cache hits."""
     prefers_stored_head = False
     """Whether a tied model's own lm_head is used, where the checkpoint has one, rather than its embedding."""
+    takes_drafts = False
     made_when_loading: tuple[str, ...] = ()
     """Facts of `storage` whose tensors loading makes afresh, so that a folder serves with any value of them."""
 
@@ -91,6 +92,10 @@ class Backend(ABC):
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With whatever the library would take from its own defaults and from the environment."""
         return settings
+
+    def draft_config(self, draft: Checkpoint) -> dict[str, Any]:
+        """What `Settings` keeps of a draft model, in a library that `takes_drafts`."""
+        raise UnsupportedError(f"--draft is not supported for {self.library}.", "Use --layout nxdi.")
 
     def installed_release(self) -> str | None:
         """As --for-library has it."""

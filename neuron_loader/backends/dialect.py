@@ -47,6 +47,14 @@ class Dialect(ABC):
         """Our options that these flags of vLLM's will lead to."""
         return {}
 
+    def lent(self, own_keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the keywords that a folder was prepared with, which vLLM has to ask for to serve it."""
+        return {}
+
+    def drafting(self, settings: Settings, draft: str) -> dict[str, str]:
+        """The flags that make vLLM expect a model with a draft, whose config is in the folder `draft`."""
+        return {}
+
     def switches(self, traits: Trait, settings: Settings) -> Switches:
         """What to give vLLM so that it expects a model with these settings."""
         return Switches()

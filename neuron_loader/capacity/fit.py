@@ -41,10 +41,11 @@ class Shapes:
 
 
 def kv_bytes_per_token(architecture: Architecture, settings: Settings) -> int:
-    """On one core."""
+    """On one core, with any draft's."""
     width = 1 if settings.neuron_config.get("kv_cache_quant") else 4 if settings.dtype == "f32" else 2
-    heads = backends.kv_heads_per_rank(architecture, settings)
-    return round(2 * architecture.layers * heads * architecture.head_dim * width)
+    models = [architecture, *([Architecture.of(settings.draft_config)] if settings.draft_config else ())]
+    values = sum(model.layers * backends.kv_heads_per_rank(model, settings) * model.head_dim for model in models)
+    return round(2 * values * width)
 
 
 def kv_bytes(architecture: Architecture, settings: Settings) -> int:

@@ -50,7 +50,8 @@ class Unprepared:
     def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
         self.name, self.architecture = checkpoint.name, checkpoint.architecture
         self.parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
-        self.source_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+        models = filter(None, (checkpoint, checkpoint.draft))
+        self.source_bytes = sum(tensor.nbytes for model in models for tensor in model.tensors.values())
         self.download_bytes = checkpoint.download_bytes
         self._checkpoint, self._options, self._host = checkpoint, options, Surroundings.here()
         self._cuts: dict[tuple[int, str | None], Cut | InputError] = {}

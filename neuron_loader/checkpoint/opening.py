@@ -9,6 +9,7 @@ from neuron_loader.checkpoint import companions, discover, text
 from neuron_loader.checkpoint.computed.adapter import Adapter, merged
 from neuron_loader.checkpoint.computed.adapter_config import AdapterConfig
 from neuron_loader.checkpoint.computed.editions import expanded
+from neuron_loader.checkpoint.draft import with_draft
 from neuron_loader.checkpoint.types import Checkpoint, Repository
 from neuron_loader.checkpoint.weight_files import read_weights
 from neuron_loader.errors import InputError, NeuronLoaderError
@@ -25,6 +26,7 @@ def open_checkpoint(
     *,
     adapter: Name | None = None,
     tokenizer: Name | None = None,
+    draft: Name | None = None,
     commits: Mapping[str, str | None] = {},
     keep_download: bool = False,
     progress: Progress | None = None,
@@ -35,6 +37,8 @@ def open_checkpoint(
     """
     opener = _Opener(commits, keep_download, progress)
     checkpoint = opener.model(model, revision, adapter)
+    if draft is not None:
+        checkpoint = with_draft(checkpoint, opener.model(draft, None, None))
     if tokenizer is not None:
         home, _ = opener.locate(tokenizer, None)
         files = companions.overlaid(checkpoint.companions, companions.tokenizer_of(home))

@@ -136,6 +136,8 @@ class Checkpoint:
     """Where `name` is an adapter's, the `model` that it is merged into and that model's `commit`."""
     tokenizer: Mapping[str, str | None] | None = None
     """Where the tokenizer comes from elsewhere, that `model` and its `commit`."""
+    draft: "Checkpoint | None" = None
+    """The model that proposes tokens for this one, in speculative decoding."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -144,7 +146,8 @@ class Checkpoint:
     @cached_property
     def places(self) -> list[Place]:
         """The files that hold tensors."""
-        return list(dict.fromkeys(file for tensor in self.tensors.values() for file in tensor.place.files))
+        own = (file for tensor in self.tensors.values() for file in tensor.place.files)
+        return list(dict.fromkeys([*own, *(self.draft.places if self.draft else ())]))
 
     @property
     def download_bytes(self) -> int:
@@ -155,4 +158,5 @@ class Checkpoint:
     def identity(self) -> list[Any]:
         """JSON data that changes whenever the checkpoint does. A licence is no reason to prepare it again."""
         companions = (place for name, place in self.companions.items() if not is_licence(name))
-        return [self.config, sorted(place.identity for place in (*self.places, *companions)), *self.recipe]
+        files = sorted(place.identity for place in (*self.places, *companions))
+        return [self.config, files, *self.recipe, *([self.draft.identity] if self.draft else ())]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
+from neuron_loader.checkpoint.types import Place
 from neuron_loader.plans.matrix import Block, PlanError
 from neuron_loader.plans.outputs import Piece, Plan
 
@@ -16,16 +17,16 @@ def require_sound(plan: Plan, tp: int) -> None:
         if count > 1:
             raise PlanError(f"writes {key} to {file} {count} times")
 
-    placed: dict[str, list[Block]] = defaultdict(list)
+    placed: dict[tuple[Place, str], list[Block]] = defaultdict(list)  # a draft has the same names
     for output in plan.outputs:
         for block in output.split.blocks_of_all(tp):
             if tensor := block.tensor:
                 if block.rows.stop > tensor.shape[0] or block.columns.stop > tensor.shape[1]:
                     raise PlanError(f"reads past the end of tensor {tensor.name}")
-                placed[tensor.name].append(block)
+                placed[tensor.place, tensor.name].append(block)
     for tensor in plan.taken:
         size = math.prod(tensor.shape)
-        if missing := size - _area(placed[tensor.name]):
+        if missing := size - _area(placed[tensor.place, tensor.name]):
             raise PlanError(f"leaves out {missing} of the {size} elements of tensor {tensor.name}")
 
 

@@ -85,7 +85,8 @@ class Reader:
         self.kept: set[Stored8Bits] = set()
         """The matrices that were handed out in the 8 bits in which they are stored."""
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, *, normed: bool = True) -> Layer:
+        """One that is not `normed`, as an EAGLE draft's, has an empty `attention_norm`."""
         model, family = self.model, self.family
         at, role, bias = family.layer.format(index), f"layers.{index}.", self._has_bias("attention_bias")
         mlp, width, experts = family, model.mlp, model.experts
@@ -98,7 +99,7 @@ class Reader:
 
         out = self._linear(at + family.attention_out, model.hidden, model.heads * model.head_dim, bias)
         return Layer(
-            attention_norm=self.norm(at + family.attention_norm),
+            attention_norm=self.norm(at + family.attention_norm) if normed else Module(Matrix(0, 1, ())),
             qkv=self._qkv(at, role, bias or family.biases == "qkv"),
             head_norms=[self.norm(at + name, model.head_dim) for name in family.head_norms],
             attention_out=self._quantized(f"{role}self_attn.o_proj", out),
@@ -130,6 +131,9 @@ class Reader:
         if stored and stored is not tensor:
             self._superseded.add(stored.name)
         return self._quantized("lm_head", Module(Matrix.of(tensor)))
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
 
     def tensor(self, name: str, *shape: int) -> SourceTensor:
         tensor = self._find(name)

@@ -52,6 +52,8 @@ class Order:
             "weights": self.weights_key,
         }
         others = {"base": self.checkpoint.base, "tokenizer": self.checkpoint.tokenizer}
+        if draft := self.checkpoint.draft:
+            others["draft"] = {"model": draft.name, "commit": draft.commit}
         source |= {role: origin for role, origin in others.items() if origin}
         return Manifest(self.key, source, self.settings, self.storage, files)
 

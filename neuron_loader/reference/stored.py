@@ -63,6 +63,11 @@ class Tensors:
         header = read_safetensors(LocalFile(path))
         return cls(path, {name: DiskTensor(path, at.offset, at.dtype, at.shape) for name, at in header.items()})
 
+    def under(self, prefix: str) -> "Tensors":
+        """Those whose names begin so, by the rest of their names."""
+        inside = {name.removeprefix(prefix): each for name, each in self.by_name.items() if name.startswith(prefix)}
+        return Tensors(self.path, inside)
+
     def find(self, name: str) -> DiskTensor | None:
         return self.by_name.get(name)
 

@@ -15,6 +15,7 @@ def compile_elsewhere(request: Request) -> str:
     # Graphs follow from the shapes, which an adapter can change by adding tokens.
     base = source.get("base")
     origin = {"revision": (base or source).get("commit"), "adapter": base and source["model"]}
+    options["draft"] = source.get("draft", {}).get("model")
     shapes = to_flags(in_groups(options, "graphs"))
     versions = ", ".join(f"{name} {version}" for name, version in request.toolchain.versions.items())
     return "\n".join(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from neuron_loader import settings as defaults
 from neuron_loader.backends import BACKENDS, able_backends
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import InputError, MismatchError
@@ -66,6 +67,7 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
         max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, model.max_positions or defaults.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=defaults.DEFAULT_VLLM_MAX_NUM_SEQS if vllm else defaults.DEFAULT_MAX_NUM_SEQS,
         for_library=host.releases.get(layout),
+        draft_config=checkpoint.draft and BACKENDS[layout].draft_config(checkpoint.draft),
     )
     settings = _on_top(base, {**given, "for_vllm": vllm or "none"}, model, host.environ)
     if settings.max_model_len > (model.max_positions or settings.max_model_len):
@@ -79,6 +81,8 @@ def settings_for(
 ) -> Settings:
     """A folder's settings, or `base`, with `options` on top, provided that they ask for the bytes that it holds."""
     given, has, base = checked(options), folder.manifest.storage, base or folder.manifest.settings
+    if "draft" in given:
+        _require_own_draft(folder, os.fspath(given.pop("draft")))
     if unusable := in_groups(given, "source"):
         flag = TABLE[min(unusable)].flag
         raise InputError(f"{folder.path} is a prepared folder, so {flag} cannot apply to it.", "Leave it out.")
@@ -87,7 +91,8 @@ def settings_for(
         stored = {name: value for name, value in base.neuron_config.items() if name in has}
         base = replace(base, own_keywords=stored | own_keywords(base))
     backend = BACKENDS[base.layout]
-    base = replace(base, for_library=folder.manifest.settings.for_library or backend.installed_release())
+    first = folder.manifest.settings
+    base = replace(base, for_library=first.for_library or backend.installed_release(), draft_config=first.draft_config)
     settings = _on_top(base, given, Architecture.of(folder.config, str(folder.path / "config.json")), environ)
     fixed = (
         {name: value for name, value in facts.items() if name not in backend.made_when_loading}
@@ -112,6 +117,16 @@ def options_of(settings: Settings) -> dict[str, Any]:
     for name, usual in vllm_presets.buckets_for(settings, {}).items():
         options[name] = None if options[name] == usual else options[name]
     return {name: value for name, value in options.items() if value}
+
+
+def _require_own_draft(folder: Folder, draft: str) -> None:
+    """vLLM names a draft even for a folder that holds one."""
+    own = folder.manifest.source.get("draft", {}).get("model")
+    if not own or (draft != own and os.path.realpath(draft) not in map(os.path.realpath, (own, folder.path / DRAFT))):
+        raise MismatchError(
+            f"{folder.path} was prepared with {f'the draft {own}' if own else 'no draft'}, but {draft} is asked for.",
+            f"Prepare {shlex.quote(folder.manifest.source['model'])} again with that --draft.",
+        )
 
 
 def _require_same(folder: Folder, has: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -183,6 +198,8 @@ def _require_in_range(settings: Settings, model: Architecture) -> None:
 def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings) -> tuple[str, str]:
     """The layout, and a sentence on why."""
     able = [backend.name for backend in able_backends(checkpoint.config)] or list(BACKENDS)
+    if checkpoint.draft and (drafting := [name for name in able if BACKENDS[name].takes_drafts]):
+        return drafting[0], f"Layout {drafting[0]} ({BACKENDS[drafting[0]].library}), because it takes a --draft."
     installed = next((name for name in host.layouts if name in able), None)
     era = numbered(vllm).era if vllm else None
     if len(able) == 1:

@@ -61,6 +61,10 @@ class Options(TypedDict, total=False):
         str | os.PathLike[str] | None,
         Option("source", "Take the tokenizer and chat template from this other model.", parsing.path, "MODEL"),
     ]
+    draft: Annotated[
+        str | os.PathLike[str] | None,
+        Option("source", "A small model, or an EAGLE head, for speculative decoding. For nxdi.", parsing.path, "MODEL"),
+    ]
     tp: Annotated[
         int | None,
         Option(

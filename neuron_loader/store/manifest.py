@@ -105,7 +105,7 @@ class Manifest:
             if body.pop("checksum") != _checksum_of(body):
                 raise ValueError("it does not match its own checksum")
             source, files = typed(body["source"], Mapping[str, Any]), file_records(body["files"])
-            for origin in (source, source.get("base", source), source.get("tokenizer", source)):
+            for origin in (source, *(source.get(role, source) for role in ("base", "tokenizer", "draft"))):
                 typed(origin["model"], str), typed(origin["commit"], str | None)
             if CONFIG not in files or not re.fullmatch("[0-9a-f]{20}", body["key"]):
                 raise ValueError("it does not describe a prepared folder")

@@ -20,6 +20,7 @@ def read(arguments: Sequence[str]) -> dict[str, Any]:
     parser.add_argument("--max-num-seqs", type=int)
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--speculative-config", type=json.loads)
     parser.add_argument("--worker-use-ray", action="store_true")
     for name in (
         *("model", "revision", "served-model-name", "dtype", "device", "block-size", "swap-space", "load-format"),

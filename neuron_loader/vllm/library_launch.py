@@ -8,11 +8,13 @@ from typing import Any
 from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import check_fit
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.compiling.sets import newest_settings
-from neuron_loader.errors import UnsupportedError
+from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.vllm_eras import Trait
+from neuron_loader.request.resolve import own_keywords
 from neuron_loader.request.table import in_groups
 from neuron_loader.settings import DEFAULT_MAX_MODEL_LEN, DEFAULT_VLLM_MAX_NUM_SEQS, Settings
 from neuron_loader.store.manifest import is_prepared, open_folder, read_manifest
@@ -28,9 +30,14 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
     """`shared` has the layout, the vLLM and the options that vLLM has flags for. `ours` has those for the plugin."""
     dialect, overrides = BACKENDS[shared["layout"]].vllm, arguments.overrides(launch.given)
     dialect.refuse_misspelt(overrides)
+    foreseen = dialect.foreseen(launch.given, launch.environ)
+    overrides = foreseen.get("neuron_config", {}) | overrides
     if is_prepared(launch.model):
         _take_newest_graphs(launch, shared, ours, overrides)
-    options = shared | dialect.foreseen(launch.given, launch.environ) | extras.model_options(ours)
+        lent = dialect.lent(own_keywords(open_folder(launch.model).manifest.settings))
+        if lent := {name: value for name, value in lent.items() if name not in overrides}:
+            ours["neuron_config"] = lent | ours.get("neuron_config", {})
+    options = shared | foreseen | extras.model_options(ours)
     options["neuron_config"] = overrides | ours.get("neuron_config", {})
     try:
         sizing = _settle_shapes(launch.model, options, ours.get("instance"))
@@ -50,6 +57,8 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
             ours = in_groups(ours, "weights", "graphs", "host", "compiler")
             shared.pop("revision", None)
             launch.drop("--revision", takes_value=True)
+        if sizing.settings.draft_config:
+            _name_the_draft(launch, sizing.settings)
 
     launch.pass_on(shared)
     launch.add_neuron_needs()
@@ -91,6 +100,17 @@ def _throw_switches(launch: Launch, settings: Settings, ours: dict[str, Any]) ->
         launch.export(variable, value)
     if settings.quantize:
         ours["quantize"] = settings.quantize
+
+
+def _name_the_draft(launch: Launch, settings: Settings) -> None:
+    """By now the model is a prepared folder, unless the user has told vLLM of the draft."""
+    if launch.era.is_in_tree and "speculative_config" not in launch.given:
+        raise InputError(
+            "Only vllm-neuron can be told of a draft by us.",
+            "Give this vLLM the source model, and its own flags for speculative decoding after `--`.",
+        )
+    for flag, value in BACKENDS[settings.layout].vllm.drafting(settings, str(Path(launch.model, DRAFT))).items():
+        launch.add(flag, value)
 
 
 def _settle_prefix_caching(launch: Launch, progress: Progress) -> None:

@@ -43,13 +43,16 @@ def install(module: ModuleType, loader: Loader) -> None:
     """Take over the module's text model, and make its other ways of loading say that they are not ours."""
     # The name was misspelt until 0.6.4, and for longer in AWS's builds.
     text_model = getattr(module, "NeuronCasualLM", None) or module.NeuronCausalLM
-    _take_over(text_model, loader)
+    drafted = getattr(module, "NeuronSpeculationCausalLM", None) if BACKENDS[loader.layout].takes_drafts else None
+    ours = [text_model, *filter(None, [drafted])]
+    for holder_class in ours:
+        _take_over(holder_class, loader)
     for name, member in list(vars(module).items()):
-        if member is text_model or getattr(member, "__module__", None) != module.__name__:
+        if any(member is each for each in ours) or getattr(member, "__module__", None) != module.__name__:
             continue
         if isinstance(member, type) and "load_weights" in vars(member):
             _leave_to_stock(member, "load_weights", loader, f"{name} is not supported.")
-        elif name.endswith("_speculation_model"):
+        elif name.endswith("_speculation_model") and not drafted:
             _leave_to_stock(module, name, loader, "Speculative decoding is not supported.")
 
 
@@ -66,6 +69,7 @@ def _take_over(holder_class: Any, loader: Loader) -> None:
         stock_call = functools.partial(stock_load, holder, model_name_or_path, *args, **arguments)
         if _in_stock_load.get():
             return stock_call()
+        arguments = arguments | dict(zip(["draft_model_name_or_path"], args, strict=False))
         extras, dialect = read_extras(os.environ), BACKENDS[loader.layout].vllm
         variable = dialect.artifacts_variable
         artifacts = os.environ.get(variable) if variable else None
@@ -131,6 +135,8 @@ def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any],
     progress, options = log_progress(), _options(loader, arguments, extras)
     if is_prepared(model):
         folder = open_folder(model)
+        if folder.manifest.settings.draft_config and not options.get("draft"):
+            raise _unexpected_draft()
         sizing = size_folder(folder, options)
         settings = sizing.settings
         check_fit(sizing.architecture, sizing, settings, find_instance(extras.get("instance")), progress)
@@ -165,8 +171,17 @@ def _options(loader: Loader, arguments: Mapping[str, Any], extras: Mapping[str, 
         asked = dialect.translate(vllm.era.traits, arguments)
     except (LookupError, AttributeError, TypeError) as error:
         raise UnsupportedError(f"{vllm} asks for its model in a way that we do not know: {error!r}.") from error
+    if "draft" in extras and not asked.get("draft"):
+        raise _unexpected_draft()
     keywords = VllmKeywords(dialect.joined(asked["neuron_config"], extras.get("neuron_config", {})))
     return asked | model_options(extras) | {"layout": loader.layout, "for_vllm": vllm.number, "neuron_config": keywords}
+
+
+def _unexpected_draft() -> InputError:
+    return InputError(
+        "The model has a draft, and vLLM does not expect one.",
+        "Start it with `neuron-prep serve`, or give vLLM --speculative-config.",
+    )
 
 
 def _caller(loader: Loader, extras: Mapping[str, Any]) -> Vllm:

@@ -11,11 +11,12 @@ from neuron_loader.reference.stored import Tensors
 from neuron_loader.store.manifest import Folder
 
 
-def assemble(folder: Folder, weights: str, recipe: Recipe, transposed: Collection[str] = ()) -> Model:
-    """`weights` is where the rank files lie in the folder. `transposed` is as in `RankFiles`."""
+def assemble(folder: Folder, weights: str, recipe: Recipe, transposed: Collection[str] = (), prefix: str = "") -> Model:
+    """`weights` is where the rank files lie in the folder. `transposed` is as in `RankFiles`; keys have `prefix`."""
     files = (f"tp{rank}_sharded_checkpoint.safetensors" for rank in range(folder.manifest.settings.tp))
     ranks = [
-        _Rank(Tensors.read(folder.path / weights / file), rank, recipe, transposed) for rank, file in enumerate(files)
+        _Rank(Tensors.read(folder.path / weights / file).under(prefix), rank, recipe, transposed)
+        for rank, file in enumerate(files)
     ]
     # Only an embedding that is cut by vocabulary needs to know its rank.
     cut_by_row = ranks[0].tensors.find("embed_tokens.rank_util.rank") is not None

@@ -86,16 +86,27 @@ def decoder(
 ) -> Iterator[Output]:
     """Every weight of the model. `told_their_rank` names the modules, in each layer, that hold the rank's number."""
     for index in range(reader.model.layers):
-        at, layer = f"layers.{index}.", reader.layer(index)
-        yield from files.norm(f"{at}input_layernorm", layer.attention_norm)
-        yield from _attention(files, at, layer, heads, reader.model.head_dim, fused_qkv)
-        yield from files.norm(f"{at}post_attention_layernorm", layer.mlp_norm)
-        yield from _experts(files, at, layer.router, layer) if layer.router else _mlp(files, at, layer)
-        yield from (files.rank_number(at + module) for module in told_their_rank)
+        yield from decoder_layer(files, index, reader.layer(index), heads, reader.model.head_dim, fused_qkv)
+        yield from (files.rank_number(f"layers.{index}.{module}") for module in told_their_rank)
     yield from files.norm("norm", reader.norm(reader.family.final_norm))
     yield from files.by_outputs("lm_head", [reader.head(stored_beats_tied=False)])
+    yield from embedding(files, Matrix.of(reader.embedding()), vocab_parallel)
+
+
+def decoder_layer(
+    files: RankFiles, index: int, layer: Layer, heads: Heads, head_dim: int, fused_qkv: bool
+) -> Iterator[Output]:
+    at = f"layers.{index}."
+    if layer.attention_norm.weight.height:
+        yield from files.norm(f"{at}input_layernorm", layer.attention_norm)
+    yield from _attention(files, at, layer, heads, head_dim, fused_qkv)
+    yield from files.norm(f"{at}post_attention_layernorm", layer.mlp_norm)
+    yield from _experts(files, at, layer.router, layer) if layer.router else _mlp(files, at, layer)
+
+
+def embedding(files: RankFiles, table: Matrix, vocab_parallel: bool) -> Iterator[Output]:
     cut = cut_rows if vocab_parallel else cut_columns
-    yield files.matrix("embed_tokens.weight", files.dtype, cut(Matrix.of(reader.embedding()), files.tp))
+    yield files.matrix("embed_tokens.weight", files.dtype, cut(table, files.tp))
     if vocab_parallel:
         yield files.rank_number("embed_tokens.rank_util")
 

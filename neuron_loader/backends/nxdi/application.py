@@ -1,15 +1,16 @@
 """Our settings in NxD Inference's terms: its model class for a family, and the keywords of its NeuronConfig."""
 
 import json
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from neuron_loader.backends.nxdi import speculation
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.mends import mends
 from neuron_loader.errors import InputError, ToolchainError
 from neuron_loader.settings import TORCH_DTYPES, Settings
-from neuron_loader.store.manifest import Folder
 
 _STORAGE_KEYWORDS = (
     "fused_qkv",
@@ -19,6 +20,8 @@ _STORAGE_KEYWORDS = (
     "quantization_dtype",
     "modules_to_not_convert",
 )
+_DRAFT = "draft"
+_EVERY_MODULE = ["fc", "layers.", "lm_head"]
 
 
 def local_ranks(settings: Settings) -> range:
@@ -33,8 +36,8 @@ def local_ranks(settings: Settings) -> range:
     return run
 
 
-def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
-    """The NeuronConfig keywords, as JSON, for a model that reads this folder's rank files."""
+def keywords_for(storage: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """The NeuronConfig keywords, as JSON, for rank files with these facts. A fused draft's config is among them."""
     keywords: dict[str, Any] = {"batch_size": settings.max_num_seqs, "seq_len": settings.max_model_len}
     buckets = {"context_encoding_buckets": settings.prompt_buckets, "token_generation_buckets": settings.token_buckets}
     for name, sizes in buckets.items():
@@ -47,9 +50,12 @@ def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
         keywords |= {"start_rank_id": ranks.start, "local_ranks_size": len(ranks)}
     # What was stored outranks what was asked for: only Llama's files follow vocab_parallel, for one.
     keywords |= {name: value for name, value in settings.neuron_config.items() if name not in _STORAGE_KEYWORDS}
-    keywords |= {name: value for name in _STORAGE_KEYWORDS if (value := folder.manifest.storage.get(name))}
+    keywords |= {name: value for name in _STORAGE_KEYWORDS if (value := storage.get(name))}
     if keywords.get("quantized"):
         keywords["quantized_checkpoints_path"] = "unused"  # it must be set, but only NxDI's sharder opens it
+    if speculation.is_fused(settings):
+        keywords = {"on_device_sampling_config": {"dynamic": True}, **keywords}
+        keywords[_DRAFT] = {"config": settings.draft_config, "vocab_parallel": "vocab_parallel" in storage["draft"]}
     return keywords | {
         "tp_degree": settings.tp,
         "torch_dtype": TORCH_DTYPES[settings.dtype],
@@ -84,10 +90,32 @@ def build(config_folder: Path, keywords: dict[str, Any]) -> Any:
         load_pretrained_config(str(config_folder))(config)
         vars(config).update(mends(published, keywords["seq_len"]))
 
+    own = {name: value for name, value in keywords.items() if name != _DRAFT}
     try:
-        neuron_config = cls.get_neuron_config_cls()(**keywords)
-        return cls(str(config_folder), cls.get_config_cls()(neuron_config, load_config=load_config))
+        config = cls.get_config_cls()(cls.get_neuron_config_cls()(**own), load_config=load_config)
+        if _DRAFT in keywords:
+            config.fused_spec_config = _fused_with(cls, own, **keywords[_DRAFT])
+        return cls(str(config_folder), config)
     except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
         raise InputError(
             f"NxD Inference refuses these settings: {error}", "Change --neuron-config or the shape options."
         ) from error
+
+
+def _fused_with(target: Any, keywords: dict[str, Any], config: dict[str, Any], vocab_parallel: bool) -> Any:
+    """The draft's options are the target's, changed after they are checked, as AWS's own callers do it."""
+    from neuronx_distributed_inference.models.config import FusedSpecNeuronConfig
+    from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+    from transformers import AutoConfig
+
+    cls = model_class(config)
+    options = cls.get_neuron_config_cls()(**keywords)
+    options.enable_fused_speculation, options.vocab_parallel = False, vocab_parallel
+    options.modules_to_not_convert = _EVERY_MODULE
+    if options.enable_eagle_speculation:
+        options.is_eagle_draft = True
+    else:
+        options.speculation_length = 0
+    mended = AutoConfig.for_model(**config | mends(config, keywords["seq_len"]))
+    draft = cls.get_config_cls()(options, load_config=load_pretrained_config(hf_config=mended))
+    return FusedSpecNeuronConfig(target._model_cls, draft_config=draft, draft_model_cls=cls)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxd.config import without_false_padding
 from neuron_loader.backends.nxd.weights import heads
-from neuron_loader.backends.nxdi import eight_bits, estimates, kernels, options, weights
+from neuron_loader.backends.nxdi import eight_bits, estimates, kernels, options, speculation, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.vllm import NxdiDialect
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
-from neuron_loader.errors import InputError, MismatchError
+from neuron_loader.errors import InputError, MismatchError, UnsupportedError
 from neuron_loader.families.config import Architecture
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
@@ -44,14 +45,26 @@ class Nxdi(Backend):
         oldest=(Oldest(distribution, "0.5", "releases before 0.5 take other tensors than we write"),),
     )
     vllm = NxdiDialect()
+    takes_drafts = True
 
-    stored_keywords = staticmethod(options.storage)
     heads = staticmethod(heads)
     kv_cache = staticmethod(estimates.kv_cache)
     host_memory = staticmethod(estimates.host_memory)
 
     def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return without_false_padding(super().library_config(config))
+
+    def draft_config(self, draft: Checkpoint) -> dict[str, Any]:
+        traits = speculation.traits_of(draft)
+        if cause := self.objection(draft.config):
+            raise UnsupportedError(f"--draft: {draft.name}: {cause}.", "Use another draft.")
+        return weights.served_config(self.library_config(draft.config)) | traits
+
+    def stored_keywords(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+        facts = options.storage(config, settings)
+        if settings.draft_config:
+            facts[DRAFT] = self.storage(settings.draft_config, speculation.of_the_draft(settings))
+        return facts
 
     def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -77,7 +90,7 @@ class Nxdi(Backend):
         return kept
 
     def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
-        """Nothing is added, but bucket keywords must agree with the flags and reach the whole length."""
+        """With a draft's keywords. Bucket keywords must agree with the flags and reach the whole length."""
         if settings.unroll or settings.context_unroll:
             raise InputError(f"{self.library} takes no --unroll or --context-unroll.", "They are for --layout tnx.")
         given = settings.neuron_config
@@ -93,7 +106,7 @@ class Nxdi(Backend):
                 f"--neuron-config: token_generation_buckets ends at {sizes[-1]}, short of --max-model-len {length}.",
                 f"Add a bucket of {length}.",
             )
-        return settings
+        return speculation.completed(settings)
 
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         config = self.library_config(checkpoint.config)
@@ -122,4 +135,6 @@ class Nxdi(Backend):
     def reference(self, folder: Folder, recipe: Recipe) -> Model:
         from neuron_loader.backends.nxd.reference import assemble
 
-        return assemble(folder, weights.WEIGHTS, recipe, kernels.stored_transposed(folder.manifest.storage))
+        storage = folder.manifest.storage
+        prefix = speculation.TARGET_PREFIX if speculation.FUSED in storage else ""  # a draft changes no greedy token
+        return assemble(folder, weights.WEIGHTS, recipe, kernels.stored_transposed(storage), prefix)

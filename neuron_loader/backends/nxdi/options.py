@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.keywords import Only, Rule, check_keywords
-from neuron_loader.backends.nxdi import eight_bits, kernels
+from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
 from neuron_loader.backends.nxdi.refusals import REFUSALS
 from neuron_loader.backends.refusals import Case, refuse_any
 from neuron_loader.families.config import Architecture
@@ -37,9 +37,8 @@ _TUNING_KERNELS = """
 _OUTDATED = "kv_cache_tiling logical_neuron_cores trace_tokengen_model"  # AWS's guides still give them
 _MUST_BE_ONE = "attention_dp_degree cp_degree ep_degree mlp_cp_degree moe_ep_degree moe_tp_degree pp_degree"
 _MUST_BE_OFF = """
-    enable_eagle_speculation enable_fused_speculation fused_rmsnorm_skip_gamma is_eagle3 is_eagle_draft
-    is_full_model_shuffled is_medusa is_mxfp4_compute moe_fused_nki_kernel_enabled on_cpu qk_layernorm
-    strided_context_parallel_kernel_enabled
+    fused_rmsnorm_skip_gamma is_eagle3 is_eagle_draft is_full_model_shuffled is_medusa is_mxfp4_compute
+    moe_fused_nki_kernel_enabled on_cpu qk_layernorm strided_context_parallel_kernel_enabled
 """
 _MUST_BE_ABSENT = """
     activation_quantization_type blockwise_matmul_config chunked_prefill_config hybrid_sharding_config lora_config
@@ -51,7 +50,8 @@ KEYWORDS: dict[str, Rule] = {
     **dict.fromkeys(("fused_qkv", "vocab_parallel", "quantized", eight_bits.MLP_KERNEL, *kernels.KEYWORDS), bool),
     "quantization_type": str,
     "quantization_dtype": str,
-    "modules_to_not_convert": list,
+    **dict.fromkeys(("modules_to_not_convert", "draft_model_modules_to_not_convert"), list),
+    **dict.fromkeys((speculation.FUSED, speculation.EAGLE, speculation.INPUT_NORM), bool),
     **dict.fromkeys(("tp_degree", "world_size"), int),
     "torch_dtype": tuple(TORCH_DTYPES.values()),
     **dict.fromkeys(f"{_GRAPHS_ONLY} {_TUNING_KERNELS} {_OUTDATED}".split(), object),
@@ -74,4 +74,5 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         "ranks": settings.ranks and list(settings.ranks),
         **kernels.facts(model, settings),
         **eight_bits.facts(case),
+        **{name: given.get(name) for name in (speculation.FUSED, speculation.EAGLE)},
     }

@@ -1,7 +1,7 @@
 """Requests on which NxD Inference fails, or silently builds a wrong model."""
 
 from neuron_loader.backends.nxd.refusals import common_refusals
-from neuron_loader.backends.nxdi import eight_bits, kernels
+from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
 from neuron_loader.backends.refusals import Refusal
 from neuron_loader.errors import UnsupportedError
 
@@ -25,6 +25,7 @@ REFUSALS = (
     ),
     *kernels.REFUSALS,
     *eight_bits.REFUSALS,
+    *speculation.REFUSALS,
     Refusal(
         lambda c: c.model.experts and c.model.tied,
         "NxD Inference cannot run a {family} model with tie_word_embeddings",

@@ -1,12 +1,13 @@
 """What vLLM asks of NxD Inference."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from neuron_loader.backends.dialect import Dialect, as_json, keywords_of
 from neuron_loader.backends.keywords import suggestion
-from neuron_loader.backends.nxdi import eight_bits
+from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
 from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.host.packages import source_of
@@ -18,6 +19,11 @@ _FOR_VLLM_ITSELF = """
     draft_overrides lora_ckpt_json lora_modules lora_serving_config target_modules text_neuron_config
     vision_neuron_config
 """.split()  # noqa: SIM905
+_DECIDING_WEIGHTS = (
+    *("fused_qkv", "vocab_parallel", "cast_type", *kernels.KEYWORDS, speculation.LENGTH),
+    *("quantized", "quantization_type", "quantization_dtype", "modules_to_not_convert", eight_bits.MLP_KERNEL),
+)
+_METHODS = (None, "draft_model", "eagle")
 _CONFIG_MODULE = "neuronx_distributed_inference.models.config"
 
 
@@ -53,8 +59,8 @@ class NxdiDialect(Dialect):
         config = dict(arguments["neuron_config"])
         if config.pop("lora_config", None) or config.pop("lora_serving_config", None):
             raise UnsupportedError("Serving LoRA adapters beside their base model is not supported.")
-        if arguments.get("speculative_config") is not None:
-            raise UnsupportedError("Speculative decoding is not supported.")
+        if draft := _draft_in(arguments):
+            config.pop(speculation.EAGLE, None)  # the draft's tensors decide that: see `drafting`
 
         sampling = config.get("on_device_sampling_config")
         if sampling is not None and not isinstance(sampling, Mapping):
@@ -62,12 +68,29 @@ class NxdiDialect(Dialect):
         if "is_block_kv_layout" in config:  # None, where vLLM's switch for prefix caching was not thrown either way
             config["is_block_kv_layout"] = config["is_block_kv_layout"] or False
         return {
+            "draft": draft,
             "tp": config.pop("tp_degree"),
             "dtype": str(config.pop("torch_dtype")).removeprefix("torch."),
             "quantize": _pop_quantization(config),
             "neuron_config": {key: as_json(key, value) for key, value in config.items()},
             "max_num_seqs": config["batch_size"],
             "max_model_len": config["seq_len"],
+        }
+
+    def foreseen(self, flags: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+        match flags.get("speculative_config"):
+            case {"model": str(draft), "num_speculative_tokens": length, **rest} if rest.get("method") in _METHODS:
+                return {"draft": draft, "neuron_config": {speculation.LENGTH: length}}
+        return {}
+
+    def lent(self, own_keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in own_keywords.items() if name in _DECIDING_WEIGHTS}
+
+    def drafting(self, settings: Settings, draft: str) -> dict[str, str]:
+        """vLLM 0.11 admits no method but EAGLE. It only counts the tokens that come back, so any fused draft serves."""
+        length = settings.neuron_config[speculation.LENGTH]
+        return {
+            "--speculative-config": json.dumps({"method": "eagle", "model": draft, "num_speculative_tokens": length})
         }
 
     def refuse_misspelt(self, overrides: Iterable[str]) -> None:
@@ -80,6 +103,15 @@ class NxdiDialect(Dialect):
         super().hand_over(holder, model)
         if hasattr(holder, "config"):  # vllm-neuron keeps none
             holder.config.neuron_config = model.config.neuron_config
+
+
+def _draft_in(arguments: Mapping[str, Any]) -> str | None:
+    """vllm-neuron passes vLLM's own settings, and the loaders before it only a name."""
+    if (speculative := arguments.get("speculative_config")) is None:
+        return arguments.get("draft_model_name_or_path")
+    if speculative.method not in _METHODS:
+        raise UnsupportedError(f"Speculative decoding by {speculative.method} is not supported.")
+    return str(speculative.draft_model_config.model)
 
 
 def _pop_quantization(config: dict[str, Any]) -> str | None:

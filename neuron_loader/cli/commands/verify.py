@@ -12,7 +12,7 @@ from neuron_loader.units import format_size, parse_size
 @click.command("verify", short_help="Check every checksum of a prepared folder.")
 @click.argument("folder", metavar="DIR")
 @click.option("--source", metavar="MODEL", help="Also convert this checkpoint again, without writing, and compare.")
-@flags("revision", "adapter", "max_memory")
+@flags("revision", "adapter", "draft", "max_memory")
 @reporting
 def command(output: Output, folder: str, source: str | None, max_memory: str | None, **of_source: str | None) -> int:
     """Check every checksum of the prepared folder DIR, and name any damaged file and tensor."""
