@@ -36,7 +36,7 @@ def _first_facts(request: Request) -> dict[str, Any]:
     settings = request.settings
     return {
         "model": in_graphs(request.folder.config),
-        "neuron_config": keywords_for(request.folder, settings),
+        "neuron_config": keywords_for(request.folder.manifest.storage, settings),
         "target": compiler_options(settings)["target"],
         "compiler_flags": settings.compiler_flags,
         "environment": set_among(*FIRST_VARIABLES, "NEURON_CC_FLAGS"),
