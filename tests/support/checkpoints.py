@@ -23,12 +23,22 @@ CONFIG = {
     "rope_theta": 500000.0,
     "torch_dtype": "bfloat16",
 }
+SMALLER = CONFIG | {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 1}
 _NAMES = {NUMPY[name]: name for name in TYPES}
 
 
 def weights(config=CONFIG, dtype="BF16", salt=""):
     shapes = tensor_shapes(config)
     return {name: values(salt + name, list(shape)).astype(NUMPY[dtype]) for name, shape in shapes.items()}
+
+
+def eagle_weights(config, dtype="BF16"):
+    """As EAGLE's authors publish them: no prefix, no head, and neither a first norm nor a last."""
+    tensors = {name.removeprefix("model."): each for name, each in weights(config, dtype, "eagle").items()}
+    for name in ("lm_head.weight", "norm.weight", "layers.0.input_layernorm.weight"):
+        del tensors[name]
+    hidden = config["hidden_size"]
+    return tensors | {"fc.weight": values("fc", [hidden, 2 * hidden]).astype(NUMPY[dtype])}
 
 
 def encode(tensors, edit=lambda header: None, misalign=0):

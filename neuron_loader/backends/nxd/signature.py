@@ -10,6 +10,7 @@ from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.dtypes import NUMPY
 
 SIGNATURE = "weights.json"
+_STATE = {"kv_mgr", "hidden_state_rolling_buffer"}  # modules whose parameters the device makes for itself
 
 Signature = dict[str, str]
 """The type and shape of each of a rank's weights, as `bfloat16 [2048, 4096]`."""
@@ -31,7 +32,7 @@ def signature_of(make_instance: Callable[[], Any], neuron_config: Any) -> Signat
     return {
         name: f"{str(weight.dtype).removeprefix('torch.')} {list(weight.shape)}"
         for name, weight in instance.module.named_parameters()
-        if not name.startswith("kv_mgr.")
+        if _STATE.isdisjoint(name.split("."))
     }
 
 

@@ -177,7 +177,7 @@ def test_what_the_library_cannot_do_is_refused_before_compiling(tmp_path, compil
 
 def test_a_hosts_share_of_ranks(tmp_path):
     folder = open_folder(prepared(tmp_path / "model", tp=4, ranks="2-3"))
-    keywords = keywords_for(folder, folder.manifest.settings)
+    keywords = keywords_for(folder.manifest.storage, folder.manifest.settings)
     assert (keywords["tp_degree"], keywords["start_rank_id"], keywords["local_ranks_size"]) == (4, 2, 2)
     with pytest.raises(InputError, match="--ranks has gaps"):
-        keywords_for(folder, replace(folder.manifest.settings, ranks=(0, 2)))
+        keywords_for(folder.manifest.storage, replace(folder.manifest.settings, ranks=(0, 2)))
