@@ -67,7 +67,7 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
         max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, model.max_positions or defaults.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=defaults.DEFAULT_VLLM_MAX_NUM_SEQS if vllm else defaults.DEFAULT_MAX_NUM_SEQS,
         for_library=host.releases.get(layout),
-        draft_config=checkpoint.draft and BACKENDS[layout].draft_config(checkpoint.draft),
+        draft_config=BACKENDS[layout].draft_config(checkpoint.draft) if checkpoint.draft else None,
     )
     settings = _on_top(base, {**given, "for_vllm": vllm or "none"}, model, host.environ)
     if settings.max_model_len > (model.max_positions or settings.max_model_len):
