@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-LAYOUTS = ("tnx", "nxdi")
+LAYOUTS = ("tnx", "nxdi", "optimum")
 DTYPES = ("bf16", "f16", "f32")
 TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
 QUANTIZATIONS = ("s8", "f8e4m3fn")

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxdi.backend import Nxdi
+from neuron_loader.backends.optimum.backend import Optimum
 from neuron_loader.backends.tnx.backend import Tnx
 from neuron_loader.checkpoint.computed.place import rounded_to
 from neuron_loader.checkpoint.types import Checkpoint
-from neuron_loader.errors import UnsupportedError
+from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families.config import Architecture
 from neuron_loader.families.features import doubts
 from neuron_loader.plans.coverage import require_sound
@@ -23,8 +24,10 @@ from neuron_loader.store.manifest import open_folder
 if TYPE_CHECKING:
     from neuron_loader.reference.model import Model
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Tnx(), Nxdi())}
-"""The oldest library first. Where none is installed, the first that can run a model is chosen."""
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Tnx(), Nxdi(), Optimum())}
+"""Where no library is installed, the first that can run a model is chosen."""
+PREFERRED = ("nxdi", "tnx", "optimum")
+"""The order of choice among those that are installed."""
 
 
 def able_backends(config: Mapping[str, Any]) -> list[Backend]:
@@ -35,12 +38,40 @@ def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
     """Every tensor to write, from headers alone."""
     backend = BACKENDS[settings.layout]
     if cause := backend.objection(checkpoint.config):
-        layouts = " or ".join(f"--layout {each.name}" for each in able_backends(checkpoint.config))
-        remedy = f"Use {layouts}." if layouts else "No layout of ours runs that exactly; choose a model without it."
-        raise UnsupportedError(f"{checkpoint.name}: {cause}.", remedy)
+        raise UnsupportedError(f"{checkpoint.name}: {cause}.", _way_out(checkpoint.config, settings))
+    try:
+        backend.storage(checkpoint.config, settings)
+    except UnsupportedError as error:
+        # One library's keywords mean nothing to another.
+        if not settings.own_keywords and (layouts := _layouts_taking(checkpoint.config, settings)):
+            raise type(error)(error.message, f"{error.remedy or ''} Or use {layouts}.".strip()) from error
+        raise
     plan = backend.plan(rounded_to(checkpoint, settings.dtype.upper()), settings)
     require_sound(plan, settings.tp)
     return replace(plan, warnings=(*doubts(checkpoint.config), *plan.warnings))
+
+
+def _way_out(config: Mapping[str, Any], settings: Settings) -> str:
+    """For a model that the layout in `settings` cannot run at all."""
+    if layouts := _layouts_taking(config, settings):
+        return f"Use {layouts}."
+    if layouts := _layouts_taking(config, Settings(settings.layout, tp=1, dtype=settings.dtype, max_model_len=1)):
+        return f"Use {layouts}, though not with all of these options: it will say which to change."
+    return "No layout of ours runs that exactly; choose a model without it."
+
+
+def _layouts_taking(config: Mapping[str, Any], settings: Settings) -> str:
+    """The flags for the other layouts that take this model with these options, less the library's own keywords."""
+
+    def takes(backend: Backend) -> bool:
+        try:
+            backend.storage(config, replace(settings, layout=backend.name, neuron_config={}, for_library=None))
+        except InputError:
+            return False
+        return True
+
+    others = (backend for backend in BACKENDS.values() if backend.name != settings.layout)
+    return " or ".join(f"--layout {backend.name}" for backend in others if takes(backend))
 
 
 def storage_of(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

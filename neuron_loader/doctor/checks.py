@@ -116,13 +116,15 @@ def check_vllm(root: Path) -> Iterator[Fact | Finding]:
         yield "vLLM build", f"{vllm}. {NEEDS_NO_FILES}"
         return
     traits, layouts = vllm.era.traits, [loader.layout for loader in LOADERS if installed_version(loader.library)]
+    has_add_on = bool(installed_version(ADD_ON))
     if vllm.era.loaders:
-        yield "vLLM build", f"{vllm}: --for-vllm {vllm.number} --layout {vllm.era.loader(layouts, os.environ).layout}"
+        layout = vllm.era.loader(layouts, os.environ, has_add_on).layout
+        yield "vLLM build", f"{vllm}: --for-vllm {vllm.number} --layout {layout}"
     faults = {
         "vllm-rpc-timeout": Trait.TIMES_OUT in traits and "VLLM_RPC_TIMEOUT" not in os.environ,
         "vllm-needs-ray": Trait.ASKS_FOR_RAY in traits and not installed_version("ray"),
         "vllm-framework-variable": Trait.CANNOT_BE_STEERED in traits and os.environ.get(FRAMEWORK) == _TNX,
-        "vllm-no-backend": not vllm.era.is_in_tree and layouts and not installed_version(ADD_ON),
+        "vllm-no-backend": not vllm.era.is_in_tree and layouts and not has_add_on and "optimum" not in layouts,
     }
     yield from (_found(rule, str(vllm)) for rule, is_there in faults.items() if is_there)
     obstacle = _plugin_obstacle(vllm)

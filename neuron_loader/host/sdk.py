@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from neuron_loader.host.instances import Instance, find_instance
 from neuron_loader.host.packages import installed_version, release
-from neuron_loader.host.vllm_eras import LOADERS, installed_vllm, numbered
+from neuron_loader.host.vllm_eras import AWS_LOADERS, LOADERS, installed_vllm, numbered
 
 NEURON_PIP = "pip install --extra-index-url https://pip.repos.neuron.amazonaws.com"
 
@@ -21,6 +21,7 @@ PACKAGES = (
     "transformers-neuronx",
     "vllm-neuron",
     "libneuronxla",
+    "optimum-neuron",
 )
 
 
@@ -59,6 +60,9 @@ class Sdk:
 
 _FIRST, _ALL, _TRN2 = ("inf2", "trn1"), ("inf2", "trn1", "trn2"), ("trn2",)
 
+_OPTIMUM = {"2.26": "0.4.5"}
+"""Hugging Face's library is no part of the SDK, but each of its releases pins one."""
+
 # From the SDK's own manifest of releases and its guides to vLLM. The versions are in the order of PACKAGES.
 _TABLE = (
     ("2.18", _FIRST, "-    0.7  2.13 2.1.2.2.1                        0.10 -        2.0.965", ""),
@@ -80,7 +84,7 @@ _TABLE = (
 
 
 def _parsed(name: str, families: tuple[str, ...], versions: str, vllm: str) -> Sdk:
-    cells = zip(PACKAGES, versions.split(), strict=True)
+    cells = zip(PACKAGES, [*versions.split(), _OPTIMUM.get(name, "-")], strict=True)
     builds = {dist: tuple(cell.split(",")) for dist, cell in cells if cell != "-"}
     return Sdk(name, families, builds, tuple(vllm.split()))
 
@@ -122,7 +126,7 @@ def requirements(*wanted: str, instance: Instance | None = None) -> list[str]:
 def usual_library(instance: Instance | None = None) -> str:
     """The library to install where there is none: the SDK's, and of two the one that vLLM prefers, or the older."""
     sdk, vllm = sdk_for((), instance or find_instance()), installed_vllm()
-    libraries = [loader.library for loader in (vllm and vllm.era.loaders) or LOADERS]
+    libraries = [loader.library for loader in (vllm and vllm.era.loaders) or LOADERS if loader in AWS_LOADERS]
     return next(filter(sdk.serves, libraries), libraries[-1])
 
 

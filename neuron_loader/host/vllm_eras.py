@@ -15,6 +15,8 @@ from neuron_loader.host.packages import has_module, installed_version, release
 ADD_ON = "vllm-neuron"
 FRAMEWORK = "VLLM_NEURON_FRAMEWORK"
 """Names the library to use, where a vLLM can drive two."""
+PLUGINS = "VLLM_PLUGINS"
+"""If set, vLLM loads only the plugins that it names."""
 LAST_FOR_INF2 = "0.13"
 NEEDS_NO_FILES = (
     "vllm-neuron 0.21 and later use no NxD Inference. They read Hugging Face checkpoints by themselves, "
@@ -29,14 +31,18 @@ class Loader(NamedTuple):
     layout: str
     library: str
     add_on: str | None = None
-    """The distribution that has the module, if vLLM itself does not."""
+    """The distribution that has the module, if neither vLLM nor the library does."""
+    platform: str | None = None
+    """The name of the plugin that brings it. vLLM refuses to start with two such."""
 
 
 _IN_TREE = "vllm.model_executor.model_loader"
 _TNX = Loader(f"{_IN_TREE}.neuron", "tnx", "transformers-neuronx")
 _NXDI = Loader(f"{_IN_TREE}.neuronx_distributed", "nxdi", "neuronx-distributed-inference")
-_OUT_OF_TREE = _NXDI._replace(module="vllm_neuron.worker.neuronx_distributed_model_loader", add_on=ADD_ON)
-LOADERS = (_TNX, _NXDI, _OUT_OF_TREE)
+_OUT_OF_TREE = Loader("vllm_neuron.worker.neuronx_distributed_model_loader", "nxdi", _NXDI.library, ADD_ON, "neuron")
+OPTIMUM = Loader("optimum.neuron.vllm.model_loader", "optimum", "optimum-neuron", platform="optimum_neuron")
+AWS_LOADERS = (_TNX, _NXDI, _OUT_OF_TREE)
+LOADERS = (*AWS_LOADERS, OPTIMUM)
 
 
 class Trait(enum.Flag):
@@ -91,11 +97,13 @@ class Era:
         """Whether the Neuron back end is part of vLLM itself."""
         return _TNX in self.loaders
 
-    def loader(self, installed: Collection[str], environ: Mapping[str, str]) -> Loader:
+    def loader(self, installed: Collection[str], environ: Mapping[str, str], has_add_on: bool) -> Loader:
         """The loader that it chooses where these layouts' libraries are installed. With none, the usual one."""
-        named = [loader for loader in self.loaders if loader.library == environ.get(FRAMEWORK)]
-        usable = [loader for loader in self.loaders if loader.layout in installed]
-        usual = self.loaders[0 if self.fork_of else -1]  # upstream tries NxD Inference, and settles for the other
+        names = [environ.get(FRAMEWORK)] if self.is_in_tree else environ.get(PLUGINS, "").split(",")
+        named = [loader for loader in self.loaders if (loader.platform or loader.library) in names]
+        usable = [loader for loader in self.loaders if loader.layout in installed and (has_add_on or not loader.add_on)]
+        # Upstream's own back end tries NxD Inference, and settles for the other.
+        usual = self.loaders[-1 if self.is_in_tree and not self.fork_of else 0]
         return [*named, *usable, usual][0]
 
 
@@ -122,7 +130,7 @@ ERAS = (
     Era("0.7.0", "vllm.executor.uniproc_executor", (_TNX,), _0_7),
     Era("0.9.0", f"{_IN_TREE}.default_loader", (_NXDI, _TNX), _0_9),
     Era("0.10.1", "vllm.config.cache", (_NXDI, _TNX), _0_9 | Trait.LOAD_FORMATS),
-    Era("0.10.2", None, (_OUT_OF_TREE,), _0_11),
+    Era("0.10.2", None, (_OUT_OF_TREE, OPTIMUM), _0_11),
     Era("0.21", "vllm_neuron.vllm", (), _0_11),
     Era("2.21", "vllm.executor.neuron_executor", (_TNX, _NXDI), _FORK_0_6, fork_of="0.6.2"),
     Era("2.22", None, (_NXDI, _TNX), _FORK, fork_of="0.7.2"),
@@ -185,12 +193,12 @@ def _era_of(number: str) -> Era | None:
 
 def _eras_by_modules(claimed: Era | None) -> list[Era]:
     """The eras that the modules cannot tell apart, likeliest first. The loaders narrow it down, and then the marks."""
-    present = {loader for loader in LOADERS if has_module(loader.module)}
+    present = {loader for loader in AWS_LOADERS if has_module(loader.module)}
     present = present - {_OUT_OF_TREE} or present
-    alike = [era for era in ERAS if set(era.loaders) == present]
+    alike = [era for era in ERAS if set(era.loaders) - {OPTIMUM} == present]
     if marked := [era for era in alike if era.mark and has_module(era.mark)]:
         newest = max(marked, key=lambda era: release(era.fork_of or era.since))
         return [era for era in marked if era.mark == newest.mark]
     if not present:  # from 0.10.2 on, vLLM alone has no Neuron back end
-        return [era for era in ERAS if has_module("vllm.v1") and set(era.loaders) <= {_OUT_OF_TREE}]
+        return [era for era in ERAS if has_module("vllm.v1") and not era.is_in_tree]
     return [era for era in alike if era == claimed] or [era for era in alike if not era.mark]

@@ -50,7 +50,7 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
     starts: dict[Piece, int] = {}
     for name, pieces in plan.files.items():
         starts |= offsets(pieces, len(headers[name]))
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         linux.allocate(folder / name, sizes[name])
         with (folder / name).open("r+b") as file:
             file.write(headers[name])

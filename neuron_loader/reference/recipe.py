@@ -15,7 +15,7 @@ from neuron_loader.reference.stored import Floats
 from neuron_loader.store.manifest import Folder
 
 _HONOURED: Honoured = {
-    "rope_scaling": ("llama3",),
+    "rope_scaling": ("llama3", "linear"),
     **dict.fromkeys(("hidden_act", "activation_function", "layer_norm_epsilon", "head_dim", "sliding_window")),
     **dict.fromkeys(("attention_bias", "mlp_bias", "mlp_only_layers", "decoder_sparse_step")),
     **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval", *granite.MULTIPLIERS)),
@@ -72,8 +72,11 @@ class Recipe:
 def _frequencies(folder: Folder, head_dim: int) -> Floats:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     frequencies = (1 / np.float32(folder.config["rope_theta"]) ** exponents).astype(np.float32)
-    scaling = folder.config.get("rope_scaling")
-    return _llama3(frequencies, scaling) if scaling else frequencies
+    if not (scaling := folder.config.get("rope_scaling")):
+        return frequencies
+    if scaling["rope_type"] == "linear":
+        return np.asarray(frequencies / scaling["factor"], np.float32)
+    return _llama3(frequencies, scaling)
 
 
 def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:

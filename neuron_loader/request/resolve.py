@@ -204,7 +204,9 @@ def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings)
     era = numbered(vllm).era if vllm else None
     if len(able) == 1:
         layout, reason = able[0], f"only it supports this {checkpoint.architecture.family} model"
-    elif era and era.loaders and (driven := era.loader(host.layouts, host.environ).layout) in able:
+    elif (
+        era and era.loaders and (driven := era.loader(host.layouts, host.environ, host.has_vllm_neuron).layout) in able
+    ):
         layout, reason = driven, f"vLLM {vllm} uses it"
     elif era and not era.loaders and (driven := numbered(LAST_FOR_INF2).era.layouts[0]) in able:
         layout, reason = driven, f"vLLM {LAST_FOR_INF2}, the last for Inf2, uses it"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from neuron_loader.backends import BACKENDS
+from neuron_loader.backends import BACKENDS, PREFERRED
 from neuron_loader.compiling.toolchain import too_old
 from neuron_loader.host.packages import installed_version
 from neuron_loader.host.vllm_eras import ADD_ON, installed_vllm
@@ -16,7 +16,7 @@ class Surroundings:
     vllm: str | None = None
     """The installed vLLM, as --for-vllm would name it."""
     layouts: tuple[str, ...] = ()
-    """Those whose library is installed, the newest library first. One that is too old yields to any other."""
+    """Those whose library is installed, the preferred one first. One that is too old yields to any other."""
     has_vllm_neuron: bool = False
     releases: Mapping[str, str] = field(default_factory=dict)
     """Of each installed library that states one, by layout."""
@@ -31,4 +31,4 @@ class Surroundings:
 
 
 def installed_layouts() -> tuple[str, ...]:
-    return tuple(name for name, backend in reversed(BACKENDS.items()) if installed_version(backend.distribution))
+    return tuple(name for name in PREFERRED if installed_version(BACKENDS[name].distribution))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from neuron_loader.host.vllm_eras import (
     ADD_ON,
     FRAMEWORK,
     NEEDS_NO_FILES,
+    PLUGINS,
     Loader,
     Trait,
     Vllm,
@@ -31,6 +33,8 @@ from neuron_loader.vllm import extras, load_format
 from neuron_loader.vllm.command_line import SHARED, Launch
 from neuron_loader.vllm.library_launch import plan_for_library
 from neuron_loader.vllm.plugin import OFF_SWITCH, is_switched_off
+
+_PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins", "vllm.io_processor_plugins")
 
 
 def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Progress) -> Launch:
@@ -64,7 +68,8 @@ def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Prog
 
 def _choose_loader(launch: Launch, vllm: Vllm, layout: str | None) -> Loader | None:
     """The loader that this vLLM will use, or None if it will drive none of our libraries."""
-    loader = vllm.era.loader(installed_layouts(), launch.environ) if vllm.era.loaders else None
+    has_add_on = bool(installed_version(ADD_ON))
+    loader = vllm.era.loader(installed_layouts(), launch.environ, has_add_on) if vllm.era.loaders else None
     if loader:
         stored = read_manifest(Path(launch.model)).settings.layout if is_prepared(launch.model) else None
         loader = _steered(launch, loader, layout or stored or _usable_instead(launch, vllm, loader))
@@ -92,9 +97,21 @@ def _usable_instead(launch: Launch, vllm: Vllm, usual: Loader) -> str | None:
 def _steered(launch: Launch, usual: Loader, layout: str | None) -> Loader:
     """Where vLLM can drive either of two libraries, and the user has not told it which, name this layout's."""
     wanted = next((loader for loader in launch.era.loaders if loader.layout == layout), usual)
+    if wanted.platform:
+        return _with_one_platform(launch, usual, wanted)
     if wanted == usual or FRAMEWORK in launch.environ or Trait.CANNOT_BE_STEERED in launch.era.traits:
         return usual
     launch.export(FRAMEWORK, wanted.library)
+    return wanted
+
+
+def _with_one_platform(launch: Launch, usual: Loader, wanted: Loader) -> Loader:
+    """Leave out the other library's plugin, if it is installed too and the user has not said which to load."""
+    if PLUGINS in launch.environ:
+        return usual
+    installed = {entry.name for group in _PLUGIN_GROUPS for entry in entry_points(group=group)}
+    if rivals := installed & {loader.platform for loader in launch.era.loaders if loader != wanted}:
+        launch.export(PLUGINS, ",".join(sorted(installed - rivals)))
     return wanted
 
 

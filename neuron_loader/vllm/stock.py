@@ -1,11 +1,17 @@
 """When a model that we cannot load may go to vLLM's own loader, and what the user is told."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from neuron_loader.backends import BACKENDS
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.errors import MiscomputedError, NeuronLoaderError, UnworkableError
+from neuron_loader.store.links import EXPORTED
 from neuron_loader.store.manifest import is_prepared
 from neuron_loader.vllm import extras
 from neuron_loader.vllm.log import STOCK_LOAD
@@ -25,6 +31,16 @@ def fall_back(model: str, layout: str, error: Exception, ours: Mapping[str, Any]
     error = misread or error
     cause = error.message if isinstance(error, NeuronLoaderError) else f"{error!r}."
     return " ".join(f"Cannot take over loading {model}. {cause} {STOCK_LOAD} {_NONSENSE if misread else ''}".split())
+
+
+def is_exported(model: str, revision: str | None) -> bool:
+    """Whether optimum-neuron has made this model already, as a folder or on the hub. It may hold no checkpoint."""
+    if os.path.isdir(model) or model.startswith("s3://"):
+        return all(Path(model, name).exists() for name in EXPORTED)
+    try:
+        return bool(hf_hub_download(model, "neuron_config.json", revision=revision))
+    except (OSError, ValueError, EntryNotFoundError):
+        return False
 
 
 def _misreading(model: str, layout: str) -> MiscomputedError | None:

@@ -14,7 +14,9 @@ from huggingface_hub import constants as hub
 from neuron_loader.api import load
 from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
+from neuron_loader.backends.optimum.options import SIZES
 from neuron_loader.capacity.fit import check_fit
+from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.compiling.toolchain import too_old
 from neuron_loader.errors import (
     InputError,
@@ -27,12 +29,12 @@ from neuron_loader.errors import (
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import installed_version, release
-from neuron_loader.host.vllm_eras import ERAS, Loader, Vllm, installed_vllm, numbered
+from neuron_loader.host.vllm_eras import ERAS, OPTIMUM, Loader, Vllm, installed_vllm, numbered
 from neuron_loader.request.parsing import VllmKeywords
 from neuron_loader.request.table import in_groups
 from neuron_loader.store.manifest import GRAPHS, Folder, is_prepared, open_folder
 from neuron_loader.vllm import stock
-from neuron_loader.vllm.extras import VARIABLE, model_options, read_extras
+from neuron_loader.vllm.extras import VARIABLE, lost_on_stock, model_options, read_extras
 from neuron_loader.vllm.log import log_progress, logger
 from neuron_loader.vllm.sizing import size_folder
 
@@ -41,6 +43,8 @@ _in_stock_load = ContextVar("in_stock_load", default=False)
 
 def install(module: ModuleType, loader: Loader) -> None:
     """Take over the module's text model, and make its other ways of loading say that they are not ours."""
+    if loader == OPTIMUM:
+        return _take_over_optimum(module)
     # The name was misspelt until 0.6.4, and for longer in AWS's builds.
     text_model = getattr(module, "NeuronCasualLM", None) or module.NeuronCausalLM
     drafted = getattr(module, "NeuronSpeculationCausalLM", None) if BACKENDS[loader.layout].takes_drafts else None
@@ -54,6 +58,7 @@ def install(module: ModuleType, loader: Loader) -> None:
             _leave_to_stock(member, "load_weights", loader, f"{name} is not supported.")
         elif name.endswith("_speculation_model") and not drafted:
             _leave_to_stock(module, name, loader, "Speculative decoding is not supported.")
+    return None
 
 
 def _take_over(holder_class: Any, loader: Loader) -> None:
@@ -81,16 +86,52 @@ def _take_over(holder_class: Any, loader: Loader) -> None:
             with explaining_os_errors():
                 model = _load(source, holder._neuron_loader_config, loader, arguments, extras)
         except Exception as error:
-            if isinstance(error, NeuronLoaderError):
-                error.reword(str)  # in terms of flags, since that is how a server is started
-            if not _is_our_limit(error, loader):
-                raise
-            warning = stock.fall_back(source, loader.layout, error, extras, has_graphs=is_foreign)
+            warning = _give_way(error, source, loader, extras, has_graphs=is_foreign)
         else:
             return dialect.hand_over(holder, model)
         return _run_stock(stock_call, warning)
 
     holder_class.__init__, holder_class.load_weights = init, load_weights
+
+
+def _take_over_optimum(module: ModuleType) -> None:
+    """optimum-neuron's plugin has no `load_weights`. A class method makes the model, from vLLM's config objects."""
+    holder_class = module.OptimumNeuronModelForCausalLM
+    stock_create = holder_class.create
+
+    def create(model_config: Any, parallel_config: Any, scheduler_config: Any, load_config: Any) -> Any:
+        stock_call = functools.partial(stock_create, model_config, parallel_config, scheduler_config, load_config)
+        model, extras = model_config.model, read_extras(os.environ)
+        if is_prepared(model):
+            extras = _as_exported(open_folder(model)) | extras
+        elif stock.is_exported(model, model_config.revision) and not lost_on_stock(extras):
+            return stock_call()
+        arguments = {"model": model_config, "parallel": parallel_config, "scheduler": scheduler_config}
+        try:
+            with explaining_os_errors():
+                return holder_class(_load(model, model_config.hf_config, OPTIMUM, arguments, extras))
+        except Exception as error:
+            warning = _give_way(error, model, OPTIMUM, extras)
+        return _run_stock(stock_call, warning)
+
+    holder_class.create = staticmethod(create)
+
+
+def _as_exported(folder: Folder) -> dict[str, Any]:
+    """The options of the folder's newest graphs that vLLM has no say in, and that would hold without our plugin."""
+    settings = newest_settings(folder) or folder.manifest.settings
+    keywords = {name: value for name, value in settings.neuron_config.items() if name not in SIZES}
+    options = {"neuron_config": keywords, "compiler_flags": settings.compiler_flags, "target": settings.target}
+    return {name: value for name, value in options.items() if value}
+
+
+def _give_way(error: Exception, model: str, loader: Loader, extras: Mapping[str, Any], has_graphs: bool = False) -> str:
+    """The warning with which vLLM's own loader gets a model that we failed on. Raises `error` if it would fail too."""
+    if isinstance(error, NeuronLoaderError):
+        error.reword(str)  # in terms of flags, since that is how a server is started
+    if not _is_our_limit(error, loader):
+        raise error
+    return stock.fall_back(model, loader.layout, error, extras, has_graphs=has_graphs)
 
 
 def _leave_to_stock(owner: Any, name: str, loader: Loader, reason: str) -> None:

@@ -125,7 +125,8 @@ def test_a_feature_that_is_idle_in_short_sequences_limits_the_length_for_good(la
 )
 def test_a_field_that_transformers_ignores_gets_a_warning(fields, warning, tmp_path):
     events = []
-    prepare(save(tmp_path, **fields), progress=events.append)
+    (save(tmp_path, **fields) / "tokenizer.json").write_text("{}")
+    prepare(tmp_path, progress=events.append)
     assert [warning in event.message for event in events if event.kind == "warning"] == ([True] if warning else [])
 
 

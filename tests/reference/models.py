@@ -15,6 +15,7 @@ _SIZES = {
     "gpt2": {"n_embd": 48, "n_head": 6},
     "mixtral": {**_SMALL, "num_local_experts": 4},
     "phi3": {**_SMALL, "pad_token_id": 0, "eos_token_id": 2},
+    "smollm3": {**_SMALL, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
     "qwen3": {**_SMALL, "head_dim": 16},
     "qwen3_moe": {**_SMALL, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
     | {"norm_topk_prob": True, "head_dim": 8},

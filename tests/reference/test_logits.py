@@ -92,7 +92,19 @@ NXDI = {
     "qwen3": ("qwen3", {}, 4, {}),
     "qwen3 moe": ("qwen3_moe", {}, 2, {}),
 }
-CASES = {"tnx": TNX, "nxdi": NXDI}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+OPTIMUM = {
+    "tied, odd sizes": NXDI["tied, odd sizes"],
+    "heads that it cannot split": ("llama", heads(9, 3), 2, {}),
+    "unfused, with mlp biases": ("llama", {"mlp_bias": True}, 4, {"fused_qkv": False}),
+    **{name: TNX[name] for name in ("llama3 rope", "linear rope", "dynamic rope", "phi3")},
+    **{name: NXDI[name] for name in ("mixtral", "qwen2", "qwen3")},
+    "mistral": ("mistral", {}, 2, {}),
+    "granite": ("granite", GRANITE, 2, {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, 2, {}),
+    "qwen3 moe with a dense layer": ("qwen3_moe", {"mlp_only_layers": [0], "tie_word_embeddings": True}, 2, {}),
+}
+CASES = {"tnx": TNX, "nxdi": NXDI, "optimum": OPTIMUM}
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +140,7 @@ def test_logits_match(tmp_path, layout, name):
         ("nxdi", "replicated and padded by group", "s8"),
         ("nxdi", "heads that NxDI cannot split", "s8"),
         ("nxdi", "qwen3", "s8"),
-        *((layout, "phi3", "s8") for layout in CASES),
+        *((layout, "phi3", "s8") for layout in ("tnx", "nxdi")),
     ],
 )
 def test_quantised_logits_are_close(tmp_path, layout, name, quantize):

@@ -9,7 +9,7 @@ import pytest
 
 import neuron_loader
 from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError, UnsupportedError
-from neuron_loader.host.vllm_eras import LOADERS
+from neuron_loader.host.vllm_eras import AWS_LOADERS
 from neuron_loader.vllm import takeover
 from tests.support import cases
 from tests.vllm.fakes import nxdi_call, tnx, tnx_call, with_config, write_packages
@@ -17,7 +17,7 @@ from tests.vllm.fakes import nxdi_call, tnx, tnx_call, with_config, write_packag
 SHAPES = {"max_num_seqs": 4, "max_model_len": 32, "compile": "skip"}
 SAMPLING = tnx.GenerationConfig(max_length=32, do_sample=True)
 
-TNX, NXDI, _ = LOADERS
+TNX, NXDI, _ = AWS_LOADERS
 LOADER_MODULE = """
 class NeuronCausalLM:
     def __init__(self, config): self.model = None

@@ -1,0 +1,1 @@
+"""Hugging Face's optimum-neuron, which has its own models on top of NxD."""

@@ -1,0 +1,91 @@
+"""optimum-neuron as a Backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from neuron_loader.backends.backend import Backend
+from neuron_loader.backends.nxd.config import without_false_padding
+from neuron_loader.backends.nxd.weights import heads
+from neuron_loader.backends.optimum import estimates, options, weights
+from neuron_loader.backends.optimum.families import SUPPORTED
+from neuron_loader.backends.optimum.vllm import OptimumDialect
+from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
+from neuron_loader.errors import InputError
+from neuron_loader.families.config import Architecture
+from neuron_loader.plans.outputs import Plan
+from neuron_loader.settings import Settings
+from neuron_loader.store.links import link_arrival, link_to_set
+
+if TYPE_CHECKING:
+    from neuron_loader.compiling.fallbacks import Fallback
+    from neuron_loader.compiling.sets import Compiled, Request
+    from neuron_loader.reference.model import Model
+    from neuron_loader.reference.recipe import Recipe
+    from neuron_loader.store.manifest import Folder
+
+
+class Optimum(Backend):
+    name = "optimum"
+    library = distribution = options.LIBRARY
+    loaded_by = "Hugging Face's optimum-neuron"
+    families = SUPPORTED
+    requirements = Requirements(
+        (distribution, "neuronx-distributed", "torch-neuronx", COMPILER),
+        oldest=(Oldest(distribution, "0.4.5", "we know how it stores weights only from 0.4.5 on"),),
+    )
+    vllm = OptimumDialect()
+
+    stored_keywords = staticmethod(options.storage)
+    heads = staticmethod(heads)
+    host_memory = staticmethod(estimates.host_memory)
+
+    def library_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return without_false_padding(super().library_config(config))
+
+    def implied(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {field: keywords.get(name) for name, field in options.SIZES.items()}
+
+    def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
+        return {**keywords, **{name: getattr(new, field) for name, field in options.SIZES.items() if name in keywords}}
+
+    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+        for field in ("prompt_buckets", "token_buckets", "unroll", "context_unroll"):
+            if getattr(settings, field):
+                raise InputError(
+                    f"--{field.replace('_', '-')} cannot apply: {self.library} has one graph for prompts and one for "
+                    "tokens, each of the whole model.",
+                    "Leave it out.",
+                )
+        return settings
+
+    def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
+        config = self.library_config(checkpoint.config)
+        return weights.plan(checkpoint, config, settings, self.storage(config, settings))
+
+    def fallbacks(self, model: Architecture) -> tuple[Fallback, ...]:
+        from neuron_loader.compiling.fallbacks import LEAST_OPTIMISED, ONE_PROCESS
+
+        return (ONE_PROCESS,) if model.experts else (LEAST_OPTIMISED, ONE_PROCESS)  # experts are at -O1 already
+
+    def compile(self, request: Request) -> Compiled:
+        from neuron_loader.backends.optimum.compile import compile_graphs
+
+        compiled = compile_graphs(request)
+        link_to_set(request.folder, compiled.path)
+        return compiled
+
+    def load(self, request: Request) -> Any:
+        from neuron_loader.backends.optimum.compile import compile_graphs
+        from neuron_loader.backends.optimum.load import load_model
+
+        graphs = compile_graphs(request).path
+        link_arrival(request.folder, graphs)  # loading does not change which set the folder itself opens with
+        return load_model(request, graphs)
+
+    def reference(self, folder: Folder, recipe: Recipe) -> Model:
+        from neuron_loader.backends.nxd.reference import assemble
+
+        return assemble(folder, weights.FOLDER, recipe)

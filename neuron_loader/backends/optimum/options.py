@@ -1,0 +1,84 @@
+"""The keywords of optimum-neuron's NxDNeuronConfig: which we take, which change the weights, and what we pass."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from neuron_loader.backends.keywords import Only, Rule, check_keywords
+from neuron_loader.backends.nxd.refusals import common_refusals
+from neuron_loader.backends.refusals import Case, Refusal, refuse_any
+from neuron_loader.compiling.flags import compiler_options, platform_of
+from neuron_loader.families.config import Architecture
+from neuron_loader.settings import TORCH_DTYPES, Settings
+from neuron_loader.store.manifest import Folder
+
+LIBRARY = "optimum-neuron"
+
+KEYWORDS: dict[str, Rule] = {
+    **dict.fromkeys(("fused_qkv", "continuous_batching", "on_device_sampling"), bool),
+    **dict.fromkeys(("batch_size", "sequence_length", "max_topk", "tp_degree"), int),
+    "torch_dtype": tuple(TORCH_DTYPES.values()),
+    **dict.fromkeys(("ep_degree", "pp_degree"), Only(1)),
+    "glu_mlp": Only(True),
+}
+SIZES = {"batch_size": "max_num_seqs", "sequence_length": "max_model_len"}
+"""Keywords that say the same as a field of Settings."""
+
+_NEVER_FUSED = ("mixtral", "qwen2", "qwen3_moe")
+
+_REFUSALS = (
+    Refusal(
+        lambda c: c.settings.quantize,
+        "--quantize cannot apply: optimum-neuron runs no quantised weights",
+        "Leave it out",
+    ),
+    Refusal(
+        lambda c: c.settings.ranks is not None,
+        "--ranks cannot apply: optimum-neuron loads every rank on one host",
+        "Leave it out",
+    ),
+    Refusal(
+        lambda c: c.on("fused_qkv") and c.family in _NEVER_FUSED,
+        "optimum-neuron has no fused_qkv for {family}",
+        "Leave it out",
+    ),
+    Refusal(
+        lambda c: c.family == "mixtral" and c.model.tied,
+        "optimum-neuron cannot run a mixtral model with tie_word_embeddings",
+        "Use an untied model",
+    ),
+    Refusal(
+        lambda c: c.family == "mixtral" and c.on("on_device_sampling"),
+        "on_device_sampling needs each rank's number, which optimum-neuron does not store for mixtral",
+        "Leave it out",
+    ),
+    Refusal(
+        lambda c: c.on("continuous_batching") is False and c.settings.vllm and c.settings.max_num_seqs > 1,
+        "Without continuous_batching, each new prompt from vLLM would overwrite the KV cache of the others",
+        "Leave it out, or give --max-num-seqs 1",
+    ),
+    *common_refusals(LIBRARY),
+)
+
+
+def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    model, given = Architecture.of(config), settings.neuron_config
+    check_keywords(given, KEYWORDS, LIBRARY)
+    refuse_any(_REFUSALS, Case(config, model, settings))
+    return {"fused_qkv": given.get("fused_qkv") is not False and model.family not in _NEVER_FUSED}
+
+
+def keywords_for(folder: Folder, settings: Settings) -> dict[str, Any]:
+    """What goes on top of the library's own choices, for a model that reads this folder's rank files."""
+    given = {name: value for name, value in settings.neuron_config.items() if value is not None}
+    return {
+        # The library chooses so for every family but Mixtral, whose sequences vLLM would then mix up.
+        "continuous_batching": settings.max_num_seqs > 1,
+        **given,
+        "batch_size": settings.max_num_seqs,
+        "sequence_length": settings.max_model_len,
+        "tp_degree": settings.tp,
+        "torch_dtype": TORCH_DTYPES[settings.dtype],
+        "target": platform_of(compiler_options(settings)["target"]),
+        "fused_qkv": "fused_qkv" in folder.manifest.storage,
+        "checkpoint_id": None,  # or it would download that, should the rank files be missing
+    }
