@@ -39,7 +39,9 @@ def test_the_table_of_families_and_options():
         return " ".join(f"`{option}`" for option in options) or "yes"
 
     table = (ROOT / "docs/models.md").read_text().split("\n\n")[1].splitlines()
-    assert table[2:] == [f"| `{family}` | {cell(family, 'tnx')} | {cell(family, 'nxdi')} |" for family in FAMILIES]
+    assert table[2:] == [
+        f"| `{family}` | {' | '.join(cell(family, each) for each in BACKENDS)} |" for family in FAMILIES
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,6 +12,7 @@ from tests.support.checkpoints import prepare
 LLAMA, MISTRAL, MIXTRAL = "tnx/llama-gqa-tp2", "tnx/mistral-tp2", "tnx/mixtral-tp2"
 GPT2, BLOOM, OPT = "tnx/gpt2-unprefixed-tp2", "tnx/bloom-6h-tp4-pad", "tnx/opt-tp2"
 QWEN2, QWEN3_MOE = "nxdi/qwen2-tp2-tied", "nxdi/qwen3-moe-tp4"
+OPTIMUM = "optimum/llama-gqa-tp2"
 YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0}}
 FACTORS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"rope_scaling": {"rope_type": "llama3", **FACTORS}}
@@ -82,6 +83,25 @@ UNSUPPORTED = [
     (QWEN3_MOE, {}, {"tp": 3}, "vocabulary"),
     (QWEN3_MOE, {"norm_topk_prob": False}, {}, "norm_topk_prob"),
     (MISTRAL, {}, {"layout": "nxdi", **options(fused_qkv=True)}, "fused_qkv"),
+    (OPTIMUM, {"attention_bias": True}, {}, 'attention_bias.*\nUse layout="nxdi"\\.'),
+    (OPTIMUM, {"head_dim": 16}, {}, "head_dim = 16, not 8"),
+    (OPTIMUM, {"intermediate_size_mlp": 16}, {}, "intermediate_size_mlp"),
+    (OPTIMUM, YARN, {}, "yarn.*\nNo layout"),
+    (OPTIMUM, {"mlp_bias": True}, {"tp": 5}, "cannot pad the biases"),
+    (OPTIMUM, {}, {"quantize": "s8"}, 'no quantised.*\n.*Or use layout="tnx" or layout="nxdi"'),
+    (OPTIMUM, {}, {"ranks": "0"}, 'every rank.*\n.*Or use layout="nxdi"\\.'),
+    (OPTIMUM, {}, options(speculation_length=4), "speculation_length"),
+    (OPTIMUM, {}, {"for_vllm": "0.11", **options(continuous_batching=False)}, "overwrite the KV cache"),
+    ("optimum/qwen2-tied-tp2", {}, options(fused_qkv=True), "no fused_qkv for qwen2"),
+    ("optimum/qwen3-wide-heads-tp2", {"attention_bias": True}, {}, "attention_bias"),
+    ("optimum/phi3-mha-tp2", {"partial_rotary_factor": 0.75}, {}, "partial_rotary_factor"),
+    ("optimum/smollm3-tied-tp2", LLAMA3, {}, "llama3"),
+    ("optimum/mixtral-tp2", LLAMA3, {}, "llama3"),
+    ("optimum/mixtral-tp2", {"tie_word_embeddings": True}, {}, 'tie_word.*\n.*Or use layout="tnx"\\.'),
+    ("optimum/qwen3-moe-one-dense-layer-tp2", {"norm_topk_prob": False}, {}, "norm_topk_prob"),
+    (MISTRAL, {"sliding_window": 4}, {"layout": "optimum"}, 'past 4.*\n.*Or use layout="tnx" or layout="nxdi"'),
+    (QWEN3_MOE, {"tie_word_embeddings": True}, {"layout": "tnx"}, 'qwen3_moe.\nUse layout="optimum"\\.'),
+    (QWEN2, {}, {"layout": "tnx", "quantize": "s8"}, 'or layout="optimum", though not with all of these options'),
 ]
 MISTAKEN = [
     ({"tp": 0}, "^tp is"),
