@@ -45,13 +45,15 @@ def compile(
     compile_memory: str | int | None = None,
     cached_only: bool = False,
     no_fallback: bool = False,
+    ray: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Compiled:
     """Compile the prepared folder at `path`, for the shapes that it was prepared with unless `options` give others.
 
     Compilers share `compile_memory`. If one outgrows all of it, lighter graphs are made, unless `no_fallback` is set.
-    With `cached_only`, a graph that is in neither the folder nor the cache is an error.
+    With `cached_only`, a graph that is in neither the folder nor the cache is an error. With `ray`, the address of a
+    Ray cluster, the compilers run there.
     """
     progress = progress or notebook_progress()
     with explaining_os_errors():
@@ -61,9 +63,8 @@ def compile(
         )
         if serving:
             check_fit(Architecture.of(folder.config), stored_weights(folder), settings, serving, progress)
-        return compile_folder(
-            folder, settings, progress, compile_memory=compile_memory, cached_only=cached_only, no_fallback=no_fallback
-        )
+        terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback, "ray": ray}
+        return compile_folder(folder, settings, progress, **terms)
 
 
 def compile_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Compiled:

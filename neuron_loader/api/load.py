@@ -32,6 +32,7 @@ def load(
     compile_memory: str | int | None = None,
     cached_only: bool = False,
     no_fallback: bool = False,
+    ray: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Any:
@@ -41,7 +42,12 @@ def load(
     checkpoint. Given no shape options, it is loaded with the graphs that were compiled last.
     """
     progress = progress or notebook_progress()
-    terms: dict[str, Any] = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
+    terms: dict[str, Any] = {
+        "compile_memory": compile_memory,
+        "cached_only": cached_only,
+        "no_fallback": no_fallback,
+        "ray": ray,
+    }
     with explaining_os_errors():
         if is_prepared(os.path.expanduser(path_or_model)):
             folder = open_folder(path_or_model)

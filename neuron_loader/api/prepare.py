@@ -93,6 +93,7 @@ def prepare(
     compile_memory: str | int | None = None,
     cached_only: bool = False,
     no_fallback: bool = False,
+    ray: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[Options],
 ) -> Prepared:
@@ -116,7 +117,7 @@ def prepare(
         if not has_tokenizer(checkpoint.companions):
             warn(progress, f"{checkpoint.name} has no tokenizer, and a server needs one. --tokenizer MODEL adds it.")
         check_fit(checkpoint.architecture, plan, settings, target, progress)
-        why_not = _why_not_compile("require" if cached_only and compile == "auto" else compile, settings)
+        why_not = _why_not_compile("require" if (cached_only or ray) and compile == "auto" else compile, settings)
 
         order = Order(checkpoint, settings, plan, budget, progress)
         with provide_folder(order, out, force) as (folder, path, cached):
@@ -129,7 +130,7 @@ def prepare(
 
                 note(progress, f"The weights are ready {'in' if folder.path == path else 'to replace'} {path}")
                 terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
-                graphs = compile_folder(folder, settings, progress, **terms)
+                graphs = compile_folder(folder, settings, progress, ray=ray, **terms)
     if graphs and graphs.path.is_relative_to(folder.path):
         graphs = replace(graphs, path=path / graphs.path.relative_to(folder.path))
     return Prepared(path, checkpoint.name, settings, cached, folder.manifest.nbytes, seconds, peak, graphs)

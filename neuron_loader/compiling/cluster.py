@@ -5,21 +5,25 @@ way and one file the other, so never a weight.
 """
 
 import logging
+import math
 import os
 import pickle
 import socket
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from neuron_loader.compiling.supervisor import CompilerMemoryError, Job, Stopped
 from neuron_loader.compiling.toolchain import Toolchain, find_compiler
-from neuron_loader.errors import InputError, NeuronLoaderError, ToolchainError
-from neuron_loader.events import note
+from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError, ToolchainError
+from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.packages import installed_version
 from neuron_loader.paths import logs_dir
 from neuron_loader.store.entries import Usage
@@ -31,6 +35,8 @@ Portable = Callable[..., Usage]
 
 _CONNECT_SECONDS = 5
 _POLL_SECONDS = 0.2
+_LOOK_SECONDS = 5
+_TIDY_SECONDS = 5
 _RETRIES = 3
 
 
@@ -54,7 +60,12 @@ class Cluster:
 
         It asks for the job's own limit, or else for what is `expected` and then, if need be, for a whole node.
         """
-        memory = min(job.memory or expected, self.largest)
+        memory = job.memory or min(expected, self.largest)
+        if memory > self.largest:
+            raise ResourceError(
+                f"--compile-memory is {format_size(memory)}, and Ray's largest node has {format_size(self.largest)}.",
+                "Lower it, leave it out, or add a larger node to the cluster.",
+            )
         try:
             return self._run(work, arguments, replace(job, memory=memory), output)
         except CompilerMemoryError as error:
@@ -64,13 +75,14 @@ class Cluster:
             return self._run(work, arguments, replace(job, memory=self.largest), output)
 
     def require_same_versions(self, nodes: Sequence[str]) -> None:
-        for node in nodes:
-            there = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-            self._call(None, Job("Checking the workers", Path()), num_cpus=0, scheduling_strategy=there)
+        """Each job checks its own worker too, as one may join later. This refuses before any has begun."""
+        on = self.ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        for pending in [self._submit(None, num_cpus=0, scheduling_strategy=on(node, soft=True)) for node in nodes]:
+            self._collect(pending, Job("Checking the workers", Path()))
 
     def _run(self, work: Portable, arguments: Sequence[Any], job: Job, output: str) -> Usage:
         call = _on_worker, (work, arguments, replace(job, progress=None, stop=None), self.versions, output)
-        worker, raw = self._call(pickle.dumps(call), job, num_cpus=1, memory=job.memory)
+        worker, raw = self._collect(self._submit(pickle.dumps(call), num_cpus=1, memory=job.memory, max_calls=1), job)
         answer: _Answer = pickle.loads(raw)
         if isinstance(answer.outcome, Usage):
             (job.scratch / output).write_bytes(answer.output)
@@ -82,21 +94,22 @@ class Cluster:
             message, remedy = (each.replace(str(there), str(here)) for each in (message, remedy))
         raise type(answer.outcome)(message, remedy)
 
-    def _call(self, call: bytes | None, job: Job, **resources: Any) -> tuple[str, bytes]:
-        task = self.ray.remote(max_calls=1, max_retries=_RETRIES, **resources)(_checked_call())
-        pending = task.remote(dict(self.versions), call)
+    def _submit(self, call: bytes | None, **options: Any) -> Any:
+        return self.ray.remote(max_retries=_RETRIES, **options)(_checked_call()).remote(dict(self.versions), call)
+
+    def _collect(self, pending: Any, job: Job) -> tuple[str, bytes]:
+        """The worker's name, and its answer."""
         try:
-            while not self.ray.wait([pending], timeout=_POLL_SECONDS)[0]:
-                if job.stop and job.stop.is_set():
-                    raise Stopped
+            self._wait(pending, job)
             worker, differing, answer = self.ray.get(pending)
         except (self.ray.exceptions.RayError, ConnectionError) as error:
             raise NeuronLoaderError(
-                f"{job.title} failed on Ray: {str(error).strip().splitlines()[-1]}",
+                f"{job.title} failed on Ray: {_last_line(error)}",
                 "Check the cluster with `ray status`, and run the command again. Finished graphs are kept.",
             ) from error
         except BaseException:
             self.ray.cancel(pending)  # as a Ctrl-C there, so that its guard ends the compiler
+            self.ray.wait([pending], timeout=_TIDY_SECONDS)  # disconnecting would kill it with its files still there
             raise
         if differing:
             found = ", ".join(
@@ -108,9 +121,23 @@ class Cluster:
             )
         return worker, answer
 
+    def _wait(self, pending: Any, job: Job) -> None:
+        """Ray holds a task for as long as no node is large enough, as its autoscaler may add one. That is said once."""
+        next_look = time.monotonic() + _LOOK_SECONDS
+        while not self.ray.wait([pending], timeout=_POLL_SECONDS)[0]:
+            if job.stop and job.stop.is_set():
+                raise Stopped
+            if job.memory and time.monotonic() > next_look:
+                next_look += _LOOK_SECONDS
+                if job.memory > max(_memory_by_node(self.ray).values(), default=0):
+                    warn(
+                        job.progress, f"{job.title} waits for a Ray node with {format_size(job.memory)}: none is left."
+                    )
+                    next_look = math.inf
+
 
 @contextmanager
-def connected(address: str, versions: Mapping[str, str]) -> Iterator[Cluster]:
+def connected(address: str, versions: Mapping[str, str], progress: Progress | None) -> Iterator[Cluster]:
     """The cluster at `address`, once each of its workers is known to have these packages."""
     try:
         ray = import_module("ray")
@@ -118,29 +145,44 @@ def connected(address: str, versions: Mapping[str, str]) -> Iterator[Cluster]:
         raise ToolchainError("--ray needs Ray.", "Install it with: pip install 'neuron-loader[ray]'") from error
     with ExitStack() as stack:
         if not ray.is_initialized():  # otherwise the connection is the calling program's own
+            stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings where our result belongs
             _connect(ray, address)
             stack.callback(ray.shutdown)
-        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        memory = {name: int(has.get("memory", 0)) for name, has in nodes.items() if has.get("CPU", 0) >= 1}
-        if not memory:
+        if not (memory := _memory_by_node(ray)):
             raise InputError(f"The Ray cluster at {address} has no node with a CPU.", "Start a worker, and try again.")
         versions = {**versions, "neuron-loader": str(installed_version("neuron-loader"))}
         cluster = Cluster(ray, versions, max(memory.values()))
         cluster.require_same_versions(list(memory))
+        note(progress, f"Compiling on Ray at {address}, whose largest node offers {format_size(cluster.largest)}.")
         yield cluster
 
 
-def _connect(ray: Any, address: str) -> None:
+def _memory_by_node(ray: Any) -> dict[str, int]:
+    """Of the nodes that can take a job. A head often has no CPU, and then needs none of our packages."""
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return {name: int(has.get("memory", 0)) for name, has in nodes.items() if has.get("CPU", 0) >= 1}
+
+
+def _connect(ray: Any, address: str) -> Any:
+    attempt = partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False)
     host, _, port = address.removeprefix("ray://").rpartition(":")
     try:
         if port.isdigit():  # Ray itself would keep trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        for _ in range(_RETRIES):
+            with suppress(ConnectionAbortedError):  # the process that a head starts for a client sometimes dies at once
+                return attempt()
+        return attempt()
     except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"--ray {address} cannot be reached: {error}",
-            "Give ray://HEAD:10001, or on one of the cluster's own nodes HEAD:6379 or auto.",
+            f"--ray {address} cannot be reached: {_last_line(error)}",
+            "Check `ray status` on its head. From outside the cluster the address is ray://HEAD:10001.",
         ) from error
+
+
+def _last_line(error: Exception) -> str:
+    """Ray's errors quote whole tracebacks."""
+    return str(error).strip().rpartition("\n")[2]
 
 
 def _checked_call() -> Callable[[Mapping[str, str], bytes | None], tuple[str, dict[str, str | None], bytes | None]]:

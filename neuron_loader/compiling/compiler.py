@@ -67,7 +67,7 @@ def compile_missing(graphs: Sequence[Graph], request: Request) -> dict[str, Usag
         return {}
     peak = _measured_peak(missing[0], request)
     if request.ray:
-        with connected(request.ray, request.toolchain.versions) as cluster:
+        with connected(request.ray, request.toolchain.versions, request.progress) as cluster:
             works = [(graph.name, partial(_compile, graph, request, cluster, peak)) for graph in missing]
             usages = all_at_once(works, request.progress)
     else:

@@ -11,6 +11,8 @@ _STORE = "s3://BUCKET/PREFIX"
 
 def compile_elsewhere(request: Request) -> str:
     """A remedy that spells out every setting, so that both machines arrive at the same key."""
+    if request.ray:
+        return "Raise or drop --compile-memory if you gave it, or add a node with more memory to the Ray cluster."
     source, options = request.folder.manifest.source, options_of(request.settings)
     # Graphs follow from the shapes, which an adapter can change by adding tokens.
     base = source.get("base")
@@ -27,6 +29,7 @@ def compile_elsewhere(request: Request) -> str:
             f"Then here, with a folder in place of {_STORE} if you prefer:",
             _command("cache", "pull", _STORE, "--only=graphs"),
             _command("compile", str(request.folder.path), *shapes, "--cached-only"),
+            "If such a machine is in a Ray cluster, adding --ray ray://HEAD:10001 to your command does all that.",
         ]
     )
 

@@ -44,6 +44,13 @@ def release(value: object, flag: str) -> str:
     return match[1]
 
 
+def ray(value: object, flag: str) -> str:
+    """The address of a cluster that is running. Given "local", or nothing, Ray would start one of its own."""
+    if not re.fullmatch(r"auto|(ray://)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address := text(value, flag)):
+        raise _wrong(value, flag, "Give ray://HEAD:10001, or on one of the cluster's own nodes HEAD:6379 or auto.")
+    return address
+
+
 def switch(value: object, flag: str) -> bool:
     if value not in (True, False):
         raise _wrong(value, flag, "Give true or false.")

@@ -223,6 +223,10 @@ class Terms(TypedDict, total=False):
         bool,
         Option("compiler", "Fail rather than make slower graphs when the compiler runs out of memory.", parsing.switch),
     ]
+    ray: Annotated[
+        str,
+        Option("compiler", "Run the compilers on this Ray cluster, such as ray://HEAD:10001.", parsing.ray, "ADDRESS"),
+    ]
 
 
 def _rows(table: type) -> dict[str, Option]:

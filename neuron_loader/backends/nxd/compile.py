@@ -123,7 +123,7 @@ def _cached_model(request: Request, tracer: Tracer, facts: Facts) -> Iterator[En
         arguments = tracer.compile_model, name, current
         job = Job(f"Compiling {name}", scratch, request.memory, progress=request.progress, compiles=True)
         if request.ray:
-            with connected(request.ray, current["versions"]) as cluster:
+            with connected(request.ray, current["versions"], request.progress) as cluster:
                 usage = cluster.run(trace_and_compile, arguments, job, MODEL, 2 * UNMEASURED)
         else:
             usage = trace_and_compile(job, request.toolchain, *arguments)
