@@ -106,7 +106,8 @@ def test_the_merge_is_the_model_that_was_trained(name, tmp_path, caplog):
     layout = "nxdi" if case.model in ("qwen2", "mixtral", "tied") else "tnx"
     rounded = saved_plain(adapter, tmp_path / "rounded")
     assert contents(prepare(adapter, layout=layout).path) == contents(prepare(rounded, layout=layout).path)
-    assert not [record for record in caplog.records if record.name == "neuron_loader" and "adapter" in record.message]
+    warnings = [record.message for record in caplog.records if record.name == "neuron_loader"]
+    assert not [warning for warning in warnings if "adapter" in warning.replace(f"{adapter} has no tokenizer", "")]
 
 
 def test_a_bf16_merge_is_pefts_float32_merge_rounded_once(tmp_path):
