@@ -142,7 +142,8 @@ def test_a_job_is_held_to_the_memory_that_it_asked_for(cluster, tmp_path):
 )
 def test_ending_the_command_ends_the_remote_compilers(cluster, tmp_path, address, sent):
     command = compile_held(cluster, prepared(tmp_path), getattr(cluster, address))
-    assert len(compilers := compilers_on(cluster)) == 2
+    compilers = compilers_on(cluster)
+    assert len(compilers) == 2
     command.send_signal(sent)
     finish(command, status=130 if sent == signal.SIGINT else -sent)
     wait_until(lambda: all(map(has_ended, compilers)))
