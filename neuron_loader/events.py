@@ -29,6 +29,10 @@ class Event:
 Progress = Callable[[Event], None]
 
 
+def silent(event: Event) -> None:
+    """A callback that drops warnings too, which giving none does not."""
+
+
 def note(progress: Progress | None, message: str) -> None:
     if progress:
         progress(Event("note", printable(message)))

@@ -39,6 +39,11 @@ def weights_dir() -> Path:
     return cache_root() / "weights"
 
 
+def mirrors_dir() -> Path:
+    """What this machine has fetched of prepared folders that are kept elsewhere."""
+    return cache_root() / "mirrors"
+
+
 def graphs_dir() -> Path:
     return cache_root() / "graphs"
 

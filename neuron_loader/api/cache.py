@@ -32,7 +32,7 @@ class CacheItem:
     """One thing in the cache or a store that is kept or removed as a whole."""
 
     kind: str
-    """`weights`, `graph`, `partial`, `header` or `log`."""
+    """`weights`, `mirror`, `graph`, `partial`, `header` or `log`."""
     name: str
     path: str
     """In S3, a URL."""

@@ -26,7 +26,9 @@ from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options, to_flags
 from neuron_loader.settings import Settings
-from neuron_loader.store.manifest import Folder, open_folder, reading
+from neuron_loader.store.manifest import Folder, reading
+from neuron_loader.store.mirror import open_anywhere
+from neuron_loader.store.sending import send_sets
 from neuron_loader.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -54,17 +56,22 @@ def compile(
     Compilers share `compile_memory`. If one outgrows all of it, lighter graphs are made, unless `no_fallback` is set.
     With `cached_only`, a graph that is in neither the folder nor the cache is an error. With `ray`, the address of a
     Ray cluster, the compilers run there.
+    A folder in S3 or in a store gets the graphs too, and none of its weights is fetched.
     """
     progress = progress or notebook_progress()
     with explaining_os_errors():
-        folder, serving = open_folder(path), find_instance(instance)
+        folder, serving = open_anywhere(path, progress), find_instance(instance)
         settings = aimed(
             settings_for(folder, options), serving if instance else None, inherited=not options.get("target")
         )
         if serving:
             check_fit(Architecture.of(folder.config), stored_weights(folder), settings, serving, progress)
         terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback, "ray": ray}
-        return compile_folder(folder, settings, progress, **terms)
+        compiled = compile_folder(folder, settings, progress, **terms)
+        if folder.origin:
+            send_sets(folder, progress)
+            return compiled.moved(folder.path, folder.name)
+        return compiled
 
 
 def compile_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Compiled:

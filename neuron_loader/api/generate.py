@@ -14,7 +14,8 @@ from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_er
 from neuron_loader.events import Event, Progress, note
 from neuron_loader.reference.model import Model
 from neuron_loader.reference.text import Messages, as_chat, continuation, end_tokens, open_tokenizer
-from neuron_loader.store.manifest import open_folder, reading
+from neuron_loader.store.manifest import reading
+from neuron_loader.store.mirror import fetch_weights, open_anywhere
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ def generate(
     chat = chat or not isinstance(prompt, str)
     progress = progress or notebook_progress()
     with explaining_os_errors():
-        opened = open_folder(path)
+        opened = open_anywhere(path, progress)
         with reading(opened):
+            fetch_weights(opened, opened.manifest.weights, progress)
             folder, model = opened.path, open_model(opened.path)
             tokenizer, ends = open_tokenizer(folder), end_tokens(folder)
             text = as_chat(folder, prompt) if chat else str(prompt)

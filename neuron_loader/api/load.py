@@ -16,7 +16,8 @@ from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Settings
-from neuron_loader.store.manifest import Folder, is_prepared, open_folder
+from neuron_loader.store.manifest import Folder, open_folder
+from neuron_loader.store.mirror import find_anywhere
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,7 +39,7 @@ def load(
 ) -> Any:
     """The Neuron library's own model object, on the device and ready to run.
 
-    `path_or_model` is a prepared folder, or anything that `prepare` takes. A folder needs no network and no source
+    `path_or_model` is a prepared folder, here or in S3, or anything that `prepare` takes. A folder needs no source
     checkpoint. Given no shape options, it is loaded with the graphs that were compiled last.
     """
     progress = progress or notebook_progress()
@@ -49,8 +50,7 @@ def load(
         "ray": ray,
     }
     with explaining_os_errors():
-        if is_prepared(os.path.expanduser(path_or_model)):
-            folder = open_folder(path_or_model)
+        if folder := find_anywhere(path_or_model, progress):
             shapes_given = any(options.get(name) is not None for name in _SHAPE_OPTIONS)
             settings = settings_for(folder, options, None if shapes_given else newest_settings(folder))
         else:

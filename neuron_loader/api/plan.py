@@ -22,7 +22,9 @@ from neuron_loader.request.resolve import settings_for
 from neuron_loader.request.table import Options, checked, in_groups, to_flags
 from neuron_loader.settings import DEFAULT_MAX_MEMORY, Settings
 from neuron_loader.store.entries import Entry
-from neuron_loader.store.manifest import is_prepared, open_folder
+from neuron_loader.store.manifest import GRAPHS, Folder, is_prepared
+from neuron_loader.store.mirror import mirror, open_anywhere
+from neuron_loader.store.remote_folder import find_remote
 from neuron_loader.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -48,9 +50,9 @@ def plan(
     subject: Subject
     asked: int | None
     with explaining_os_errors():
-        if is_prepared(os.path.expanduser(model)):
-            folder = open_folder(model)
-            subject, sets = AlreadyPrepared(folder, settings_for(folder, given)), list_sets(folder)
+        if found := _prepared(model, progress):
+            folder, sets = found
+            subject = AlreadyPrepared(folder, settings_for(folder, given))
             asked = folder.manifest.settings.tp
         else:
             checkpoint = open_checkpoint(model, progress=progress, **in_groups(given, "source"))
@@ -101,10 +103,20 @@ def plan(
     )
 
 
+def _prepared(model: str | os.PathLike[str], progress: Progress | None) -> tuple[Folder, list[Entry]] | None:
+    """The folder and its sets, of which only the records are fetched."""
+    if remote := find_remote(model, progress):
+        return mirror(remote, progress, graphs=False), [it for it in remote.entries() if "settings" in it.facts]
+    folder = open_anywhere(model, progress) if is_prepared(os.path.expanduser(model)) else None
+    return (folder, list_sets(folder)) if folder else None
+
+
 def _graph_set(entry: Entry, subject: Subject, cut: Cut, instance: Instance) -> GraphSet:
     settings = Settings.from_json(entry.facts["settings"])
     fits = fit.refusal(subject.architecture, cut.weights, settings, instance) is None
-    return GraphSet(str(entry.path), settings, compiler_options(settings)["target"], entry.nbytes, fits)
+    return GraphSet(
+        f"{subject.name}/{GRAPHS}/{entry.path.name}", settings, compiler_options(settings)["target"], entry.nbytes, fits
+    )
 
 
 def _command(

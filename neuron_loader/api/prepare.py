@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from neuron_loader.host.instances import find_instance
 from neuron_loader.host.memory import peak_rss
 from neuron_loader.paths import cache_root
 from neuron_loader.preparing.local import provide_folder
-from neuron_loader.preparing.order import Order
+from neuron_loader.preparing.order import Order, Provided
 from neuron_loader.request.keywords import takes_options
 from neuron_loader.request.resolve import resolve
 from neuron_loader.request.table import Options, checked, in_groups
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
 class Prepared:
     """A prepared folder. It can stand wherever a path can."""
 
-    path: Path
+    path: Path | str
+    """For a folder in S3, its URL."""
     model: str
     settings: Settings
     cached: bool
@@ -75,7 +77,7 @@ class Prepared:
             "layout": f"{BACKENDS[settings.layout].library}, tp {settings.tp}, {settings.quantize or settings.dtype}",
             "size": format_size(self.nbytes),
             "weights": "found in the cache" if self.cached else f"converted in {format_duration(self.seconds)}",
-            "graphs": self.graphs.path if self.graphs else "not compiled",
+            "graphs": self.graphs.url or self.graphs.path if self.graphs else "not compiled",
         }
         return html_table(self.model, rows.items())
 
@@ -99,7 +101,8 @@ def prepare(
 ) -> Prepared:
     """Write the per-rank files of `model` to `out` or the cache, adding at most `max_memory` to this process.
 
-    `model` is a hub id, a folder or `s3://bucket/prefix`. The keywords mirror `neuron-prep`'s flags.
+    `model` is a hub id, a folder or `s3://bucket/prefix`, and `out` either of the last two.
+    The keywords mirror `neuron-prep`'s flags.
     """
     began, progress = time.monotonic(), progress or notebook_progress()
     budget = max_memory if isinstance(max_memory, Budget) else Budget.added(max_memory)
@@ -120,7 +123,7 @@ def prepare(
         why_not = _why_not_compile("require" if (cached_only or ray) and compile == "auto" else compile, settings)
 
         order = Order(checkpoint, settings, plan, budget, progress)
-        with provide_folder(order, out, force) as (folder, path, cached):
+        with _provide(order, out, force, compiling=not why_not) as (folder, path, cached):
             seconds, peak = time.monotonic() - began, peak_rss()
             graphs = None
             if why_not:
@@ -128,12 +131,21 @@ def prepare(
             else:
                 from neuron_loader.api.compile import compile_folder
 
-                note(progress, f"The weights are ready {'in' if folder.path == path else 'to replace'} {path}")
+                note(progress, f"The weights are ready {'in' if folder.name == str(path) else 'to replace'} {path}")
                 terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
                 graphs = compile_folder(folder, settings, progress, ray=ray, **terms)
-    if graphs and graphs.path.is_relative_to(folder.path):
-        graphs = replace(graphs, path=path / graphs.path.relative_to(folder.path))
+    graphs = graphs and graphs.moved(folder.path, path)
     return Prepared(path, checkpoint.name, settings, cached, folder.manifest.nbytes, seconds, peak, graphs)
+
+
+def _provide(
+    order: Order, out: str | os.PathLike[str] | None, force: bool, compiling: bool
+) -> AbstractContextManager[Provided]:
+    if out is not None and os.fspath(out).startswith("s3://"):
+        from neuron_loader.preparing.in_s3 import provide_in_s3
+
+        return provide_in_s3(order, os.fspath(out), force, compiling)
+    return provide_folder(order, out, force)
 
 
 def _why_not_compile(mode: str, settings: Settings) -> str | None:

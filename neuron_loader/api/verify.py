@@ -1,15 +1,16 @@
 """`verify`: read every byte of a prepared folder against its manifest and, if asked, against its checkpoint."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.limits import keeping_to
-from neuron_loader.checkpoint.types import Checkpoint
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.types import Checkpoint, Place
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Progress
@@ -20,6 +21,9 @@ from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.store.checking import Fault, folder_faults, graph_faults
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import CONFIG, PREPARE_AGAIN, Manifest, read_manifest
+from neuron_loader.store.mirror import mirrored_at
+from neuron_loader.store.prefetch import AHEAD, CHUNK
+from neuron_loader.store.remote_folder import is_remote, require_remote, set_keys
 from neuron_loader.stream.budget import Budget
 
 _SHOWN = 10
@@ -27,7 +31,8 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class Verified:
-    path: Path
+    path: Path | str
+    """For a folder in S3, its URL."""
     files: int
     tensors: int
     nbytes: int
@@ -77,11 +82,7 @@ def verify(
     if source is None and (flag := "--adapter" if adapter is not None else draft and "--draft"):
         raise InputError(f"{flag} is for comparing with a source.", "Give --source too, or leave it out.")
     with explaining_os_errors():
-        root = user_path(path)
-        read_manifest(root)  # says best why this is no prepared folder
-        with in_use(root):
-            manifest = read_manifest(root)
-            faults, in_graphs = folder_faults(root, manifest, progress), list(graph_faults(root))
+        root, manifest, stored, faults, in_graphs = _read(path, budget, progress)
         only_edits = not in_graphs and all(fault.file in manifest.companions for fault in faults)
         damaged = bool(faults or in_graphs)
         if source is not None:
@@ -99,7 +100,7 @@ def verify(
                     commits=commits,
                     progress=progress,
                 )
-            faults += _against_source(root, manifest, checkpoint, budget, progress)
+            faults += _against_source(stored, manifest, checkpoint, budget, progress)
     remedy = PREPARE_AGAIN if faults else "Run `neuron-prep compile` on it, with the options that made those graphs."
     faults += in_graphs
     tensors = sum(len(record.tensors) for record in manifest.files.values())
@@ -116,11 +117,40 @@ def verify(
     return result
 
 
+class _Reading(NamedTuple):
+    root: Path | str
+    manifest: Manifest
+    stored: Callable[[str], Place]
+    faults: list[Fault]
+    in_graphs: list[Fault]
+
+
+def _read(path: str | os.PathLike[str], budget: Budget, progress: Progress | None) -> _Reading:
+    """Every byte of a folder. One that is kept elsewhere, or whose mirror this is, passes through no disk."""
+    if url := os.fspath(path) if is_remote(path) else mirrored_at(user_path(path)):
+        folder = require_remote(url, progress)
+        ahead = max(0, min(AHEAD, (budget.limit - budget.used()) // 2 - CHUNK))
+        in_graphs = [fault for key in set_keys(folder.files) for fault in folder.set_faults(key, ahead)]
+        return _Reading(
+            folder.url, folder.manifest, folder.files.__getitem__, folder.faults(ahead, progress), in_graphs
+        )
+    root = user_path(path)
+    read_manifest(root)  # says best why this is no prepared folder
+    with in_use(root):
+        manifest = read_manifest(root)
+        faults, in_graphs = folder_faults(root, manifest, progress), list(graph_faults(root))
+    return _Reading(root, manifest, lambda name: LocalFile(root / name), faults, in_graphs)
+
+
 def _against_source(
-    root: Path, manifest: Manifest, checkpoint: Checkpoint, budget: Budget, progress: Progress | None
+    stored: Callable[[str], Place],
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    budget: Budget,
+    progress: Progress | None,
 ) -> Iterable[Fault]:
     try:
         plan = make_plan(checkpoint, manifest.settings)
     except InputError as error:
         return [Fault(CONFIG, None, f"is for another model: {error.message}")]
-    return source_faults(root, manifest, Order(checkpoint, manifest.settings, plan, budget, progress))
+    return source_faults(stored, manifest, Order(checkpoint, manifest.settings, plan, budget, progress))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from neuron_loader.backends import make_plan
 from neuron_loader.backends.needs import Weights
-from neuron_loader.checkpoint.safetensors_file import read_safetensors
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import InputError, MismatchError
 from neuron_loader.events import Event
@@ -18,6 +17,7 @@ from neuron_loader.plans.outputs import HOST_EMBEDDING, Plan
 from neuron_loader.request.resolve import resolve_for
 from neuron_loader.request.surroundings import Surroundings
 from neuron_loader.settings import Settings
+from neuron_loader.store.arriving import read_headers
 from neuron_loader.store.manifest import Folder
 
 _MANY_TENSORS = 256
@@ -110,13 +110,12 @@ class AlreadyPrepared:
 def stored_weights(folder: Folder) -> Weights:
     """From the headers of a prepared folder's files."""
     settings, on_host, on_device = folder.manifest.settings, 0, list[int]()
-    for file, record in folder.manifest.files.items():
-        if record.tensors:
-            sizes = [tensor.nbytes for tensor in read_safetensors(folder.place(file)).values()]
-            if file == HOST_EMBEDDING:
-                on_host = sum(sizes)
-            else:
-                on_device += sizes
+    for file, header in read_headers(folder).items():
+        sizes = [tensor.nbytes for tensor in header.values()]
+        if file == HOST_EMBEDDING:
+            on_host = sum(sizes)
+        else:
+            on_device += sizes
     ranks = len(settings.ranks or range(settings.tp))
     return Weights(sum(on_device) // ranks, sum(on_device) + on_host, max(on_device) * ranks)
 

@@ -53,7 +53,11 @@ def client_for(url: str, progress: Progress | None = None) -> Any:
 
     def admitted(access: Access) -> Any:
         s3, (bucket, prefix) = client(access), split_url(url)
-        s3.list_objects_v2(Bucket=bucket, Prefix=prefix and f"{prefix}/", Delimiter="/", MaxKeys=1)
+        try:
+            s3.list_objects_v2(Bucket=bucket, Prefix=prefix and f"{prefix}/", Delimiter="/", MaxKeys=1)
+        except exceptions.ClientError:
+            with passing_faults():  # a host that does not answer at all is likelier to be the wrong one
+                raise
         return s3
 
     refusals: list[Exception] = []
@@ -104,6 +108,23 @@ def explaining_s3_errors(url: str) -> Iterator[None]:
         raise InputError(f"{url}: {error}.", "Check AWS_PROFILE or your keys, or run `aws configure`.") from None
 
 
+@contextmanager
+def passing_faults() -> Iterator[None]:
+    """Raise Transient for a failure that outlasted boto3's own attempts, and may yet pass."""
+    import urllib3
+    from botocore import exceptions
+
+    broken = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
+    try:
+        yield
+    except (*broken, urllib3.exceptions.HTTPError, *_MALFORMED) as error:
+        raise Transient(type(error).__name__) from None
+    except exceptions.ClientError as error:
+        if _status(error) >= 500 or _status(error) == 429:
+            raise Transient(f"S3 answered {_status(error)}") from None
+        raise
+
+
 class S3Prefix(Repository):
     def __init__(self, url: str, progress: Progress | None = None) -> None:
         self._bucket, prefix = split_url(url)
@@ -121,7 +142,7 @@ class S3Prefix(Repository):
         return frozenset(self._folders)
 
     def place(self, name: str) -> Place:
-        return _S3Object(self._client, self._bucket, self._objects[name])
+        return S3Object(self._client, self._bucket, self._objects[name])
 
     def _list(self, prefix: str) -> dict[str, dict[str, Any]]:
         def attempt() -> dict[str, dict[str, Any]]:
@@ -138,7 +159,7 @@ class S3Prefix(Repository):
             return retrying(attempt, self.name, PATIENCE, _LISTING_ATTEMPTS)
 
 
-class _S3Object(RemoteFile):
+class S3Object(RemoteFile):
     def __init__(self, s3: Any, bucket: str, listed: dict[str, Any]) -> None:
         name = f"s3://{bucket}/{listed['Key']}"
         super().__init__(name, f"{name} {listed['ETag']}", listed["Size"], PATIENCE)
@@ -147,11 +168,9 @@ class _S3Object(RemoteFile):
 
     @contextmanager
     def request(self, first: int, last: int) -> Iterator[Response]:
-        import urllib3
-        from botocore import exceptions
+        from botocore.exceptions import ClientError
 
-        broken = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
-        with explaining_s3_errors(self.name):
+        with explaining_s3_errors(self.name), passing_faults():
             try:
                 reply = self._client.get_object(**self._request, Range=f"bytes={first}-{last}")
                 try:
@@ -160,13 +179,9 @@ class _S3Object(RemoteFile):
                     yield Response(reply.get("ContentRange"), reply.get("ContentLength"), versions, body)
                 finally:
                     reply["Body"].close()
-            except (*broken, urllib3.exceptions.HTTPError, *_MALFORMED) as error:
-                raise Transient(type(error).__name__) from None
-            except exceptions.ClientError as error:
+            except ClientError as error:
                 if _status(error) in (404, 412, 416):
                     raise self._changed("was replaced or deleted while it was being read") from None
-                if _status(error) >= 500 or _status(error) == 429:
-                    raise Transient(f"S3 answered {_status(error)}") from None
                 raise
 
 

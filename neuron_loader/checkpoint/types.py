@@ -63,6 +63,12 @@ class Place(ABC):
         size = min(size, self.size - offset)
         return b"".join(self.stream(offset, size)) if size > 0 else b""
 
+    def read_into(self, offset: int, buffer: memoryview, cancelled: Event | None = None) -> None:
+        """Fill `buffer` with the bytes from `offset` on."""
+        for data in self.stream(offset, len(buffer), cancelled):
+            buffer[: len(data)] = data
+            buffer = buffer[len(data) :]
+
     def remember(self) -> None:  # noqa: B027
         """Keep what was read so far, which has proved sound, to save asking for it again."""
 

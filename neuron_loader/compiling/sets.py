@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class Request:
         if self.cached_only:
             raise NeuronLoaderError(
                 f"{miss} Compiling was turned off.",
-                f"Run `neuron-prep compile {self.folder.path}` with the same options and package versions, here or on "
+                f"Run `neuron-prep compile {self.folder.name}` with the same options and package versions, here or on "
                 "another machine, or drop --cached-only.",
             )
         note(self.progress, miss)
@@ -78,10 +78,19 @@ class Compiled:
     graphs: Sequence[CompiledGraph]
     fallbacks: Sequence[str] = ()
     """The options that were added to `settings` because the compiler ran out of memory without them."""
+    url: str | None = None
+    """Where the set is if its folder is in S3 or a store. `path` is then this machine's copy."""
+
+    def moved(self, folder: Path, to: Path | str) -> "Compiled":
+        """The same set, once its folder is at another path or a URL."""
+        if not self.path.is_relative_to(folder):
+            return self
+        inside = self.path.relative_to(folder)
+        return replace(self, path=to / inside) if isinstance(to, Path) else replace(self, url=f"{to}/{inside}")
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "path": str(self.path),
+            "path": self.url or str(self.path),
             "settings": self.settings.to_json(),
             "graphs": list(map(asdict, self.graphs)),
             "fallbacks": list(self.fallbacks),

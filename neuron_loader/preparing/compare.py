@@ -6,12 +6,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
 from neuron_loader.backends import BACKENDS
 from neuron_loader.checkpoint.limits import keeping_to
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.text import read_json
 from neuron_loader.checkpoint.types import Place, is_licence
 from neuron_loader.errors import NeuronLoaderError
@@ -19,25 +19,27 @@ from neuron_loader.plans.outputs import Piece, header
 from neuron_loader.preparing.convert import require_unchanged
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.checking import Fault
-from neuron_loader.store.manifest import CONFIG, FileRecord, Manifest, checksum, file_record
+from neuron_loader.store.manifest import CONFIG, FileRecord, Manifest, checksum
 from neuron_loader.stream.executor import execute
 from neuron_loader.stream.writer import Writer
 from neuron_loader.units import MiB
 
 _QUIET_BYTES = 256 * MiB  # another model is nearly always told apart sooner
 
+K = TypeVar("K")
 
-def source_faults(root: Path, manifest: Manifest, order: Order) -> Iterator[Fault]:
-    """Each file and tensor that the order would not give as `manifest` has it."""
+
+def source_faults(stored: Callable[[str], Place], manifest: Manifest, order: Order) -> Iterator[Fault]:
+    """Each file and tensor that the order would not give as `manifest` has it. `stored` opens a file by name."""
     expected = {name: record.checksum for name, record in companion_records(order).items()}
     expected |= _header_checksums(order) | {CONFIG: checksum(order.plan.config_json)}
     recorded = {name: record.checksum for name, record in manifest.files.items()}
-    if _has_earlier_config(root, manifest, order):
+    if _has_earlier_config(stored, manifest, order):
         expected[CONFIG] = recorded[CONFIG]
-    for name, place in order.checkpoint.companions.items():  # an earlier release took no licence, and respelled nothing
+    for name in order.checkpoint.companions:  # an earlier release took no licence, and respelled nothing
         if is_licence(name) and name not in recorded:
             del expected[name]
-        elif recorded.get(name) not in (None, expected[name]) and _says_the_same(root / name, place, order):
+        elif recorded.get(name) not in (None, expected[name]) and _says_the_same(stored, name, order):
             expected[name] = recorded[name]
     differing = sorted(name for name in {*expected, *recorded} if expected.get(name) != recorded.get(name))
     yield from (Fault(name, None, "differs from the source") for name in differing)
@@ -49,7 +51,7 @@ def source_faults(root: Path, manifest: Manifest, order: Order) -> Iterator[Faul
                 yield Fault(piece.file, piece.key, "differs from the source")
 
 
-def with_same_weights(order: Order, manifests: Mapping[Path, Manifest]) -> dict[Path, Manifest]:
+def with_same_weights(order: Order, manifests: Mapping[K, Manifest]) -> dict[K, Manifest]:
     """Those whose weights are what the order would give. The source is read only until none is left."""
     headers, report = _header_checksums(order), order.reporter("Comparing with what is already prepared")
     left = {
@@ -76,19 +78,20 @@ def companion_records(order: Order) -> dict[str, FileRecord]:
     return records
 
 
-def _has_earlier_config(root: Path, manifest: Manifest, order: Order) -> bool:
+def _has_earlier_config(stored: Callable[[str], Place], manifest: Manifest, order: Order) -> bool:
     """Whether the folder's config.json is the order's, but for mends that an earlier release did not make."""
-    with suppress(OSError, ValueError, NeuronLoaderError):
-        if file_record(root / CONFIG) == manifest.files[CONFIG]:
-            mended = BACKENDS[order.settings.layout].library_config(json.loads((root / CONFIG).read_bytes()))
+    with suppress(OSError, KeyError, ValueError, NeuronLoaderError):
+        raw = stored(CONFIG).read(0, manifest.files[CONFIG].size + 1)
+        if checksum(raw) == manifest.files[CONFIG].checksum:
+            mended = BACKENDS[order.settings.layout].library_config(json.loads(raw))
             return bool(mended == json.loads(order.plan.config_json))
     return False
 
 
-def _says_the_same(copy: Path, source: Place, order: Order) -> bool:
+def _says_the_same(stored: Callable[[str], Place], name: str, order: Order) -> bool:
     """Whether a file holds the JSON that its source does."""
-    with suppress(NeuronLoaderError), keeping_to(order.budget):
-        return read_json(LocalFile(copy), last_wins=True) == read_json(source, last_wins=True)
+    with suppress(KeyError, NeuronLoaderError), keeping_to(order.budget):
+        return read_json(stored(name), last_wins=True) == read_json(order.checkpoint.companions[name], last_wins=True)
     return False
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from neuron_loader.checkpoint.companions import needs_transformers_5
-from neuron_loader.checkpoint.remote import memorise, recall
 from neuron_loader.checkpoint.types import SourceChangedError
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import note, warn
@@ -26,7 +25,7 @@ from neuron_loader.store.staging import staging, tidy
 @contextmanager
 def provide_folder(order: Order, out: str | os.PathLike[str] | None, force: bool) -> Iterator[Provided]:
     """The folder for `order`, found or made. One that replaces another is published only if the block succeeds."""
-    keys = [order.key, *(recall(_memo_name(order)) or {}).values()]
+    keys = order.known_keys
     final = _place_in_cache(order, keys) if out is None else user_path(out).resolve()
     if not force and (folder := _holding(final, keys)):
         tidy(final)
@@ -39,8 +38,7 @@ def provide_folder(order: Order, out: str | os.PathLike[str] | None, force: bool
     order.geometry  # noqa: B018
     donors = {} if force else find_donors(order, [final] if out is not None else _alike_in_cache(order))
     if folder := find_twin(order, donors):
-        memorise(_memo_name(order), {"key": folder.manifest.key})
-        note(order.progress, f"{order.checkpoint.name} has the same bytes as the source of {folder.path}.")
+        order.note_twin(folder.manifest, folder.path)
         yield _found(folder, order)
         return
 
@@ -56,15 +54,10 @@ def provide_folder(order: Order, out: str | os.PathLike[str] | None, force: bool
                 carry_graphs(final, provided.folder)
                 with _leaving_alone(final, order):
                     yield provided
-                _publish(provided, order, force)
+                _publish(provided, final, order, force)
                 return
-            provided = _publish(provided, order, force)
+            provided = _publish(provided, final, order, force)
     yield provided
-
-
-def _memo_name(order: Order) -> str:
-    """Of the memo that gives the key of a folder which was found to have this order's bytes."""
-    return f"same as {order.key}"
 
 
 def _place_in_cache(order: Order, keys: list[str]) -> Path:
@@ -142,9 +135,9 @@ def _draft(order: Order, key: str, donors: Mapping[Path, Manifest], work: Path, 
     return Provided(folder, final, cached=bool(borrowed))
 
 
-def _publish(draft: Provided, order: Order, force: bool) -> Provided:
-    install(draft.folder, draft.path, order.progress, keep_edits=not force, wait=True)
-    folder = replace(draft.folder, path=draft.path)
+def _publish(draft: Provided, final: Path, order: Order, force: bool) -> Provided:
+    install(draft.folder, final, order.progress, keep_edits=not force, wait=True)
+    folder = replace(draft.folder, path=final)
     _warn_of_edits(folder, order)
     return draft._replace(folder=folder)
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from neuron_loader.backends import storage_of
 from neuron_loader.checkpoint.companions import contents
 from neuron_loader.checkpoint.limits import keeping_to
+from neuron_loader.checkpoint.remote import memorise, recall
 from neuron_loader.checkpoint.types import Checkpoint
-from neuron_loader.events import Event, Progress
+from neuron_loader.events import Event, Progress, note
 from neuron_loader.paths import key_of
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import Settings
@@ -38,6 +39,16 @@ class Order:
     def weights_key(self) -> str:
         """The same, but for the tokenizer and the other files that are only copied."""
         return self._key_of(replace(self.checkpoint, companions={}))
+
+    @property
+    def known_keys(self) -> list[str]:
+        """Its own, and that of any folder which was found to have its bytes."""
+        return [self.key, *(recall(f"same as {self.key}") or {}).values()]
+
+    def note_twin(self, manifest: Manifest, where: object) -> None:
+        """Remember that this folder has the order's bytes, to save comparing them again."""
+        memorise(f"same as {self.key}", {"key": manifest.key})
+        note(self.progress, f"{self.checkpoint.name} has the same bytes as the source of {where}.")
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -79,7 +90,7 @@ class Order:
 class Provided(NamedTuple):
     folder: Folder
     """The whole folder, to compile. If it replaces another, it has not been published yet."""
-    path: Path
-    """Where it is once it has been."""
+    path: Path | str
+    """Where it is once it has been: in S3, a URL."""
     cached: bool
     """Whether its weights were there already."""

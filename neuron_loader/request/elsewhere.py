@@ -28,7 +28,7 @@ def compile_elsewhere(request: Request) -> str:
             _command("cache", "push", _STORE, "--only=graphs"),
             f"Then here, with a folder in place of {_STORE} if you prefer:",
             _command("cache", "pull", _STORE, "--only=graphs"),
-            _command("compile", str(request.folder.path), *shapes, "--cached-only"),
+            _command("compile", request.folder.name, *shapes, "--cached-only"),
             "If such a machine is in a Ray cluster, adding --ray ray://HEAD:10001 to your command does all that.",
         ]
     )

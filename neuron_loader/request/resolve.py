@@ -85,7 +85,7 @@ def settings_for(
         _require_own_draft(folder, os.fspath(given.pop("draft")))
     if unusable := in_groups(given, "source"):
         flag = TABLE[min(unusable)].flag
-        raise InputError(f"{folder.path} is a prepared folder, so {flag} cannot apply to it.", "Leave it out.")
+        raise InputError(f"{folder.name} is a prepared folder, so {flag} cannot apply to it.", "Leave it out.")
     _require_same(folder, {"layout": has["layout"]}, {"layout": given.get("layout", has["layout"])})
     if given.get("for_vllm") == "none":  # the files stay as vLLM had them made
         stored = {name: value for name, value in base.neuron_config.items() if name in has}
@@ -94,8 +94,10 @@ def settings_for(
     first = folder.manifest.settings
     base = replace(base, for_library=first.for_library or backend.installed_release(), draft_config=first.draft_config)
     settings = _on_top(base, given, Architecture.of(folder.config, str(folder.path / "config.json")), environ)
+    has_the_ranks = set(settings.ranks or range(settings.tp)) <= set(has.get("ranks", range(settings.tp)))
+    free = (*backend.made_when_loading, *(["ranks"] if has_the_ranks else []))  # each host may take its own
     fixed = (
-        {name: value for name, value in facts.items() if name not in backend.made_when_loading}
+        {name: value for name, value in facts.items() if name not in free}
         for facts in (has, backend.storage(folder.config, settings))
     )
     _require_same(folder, *fixed)
@@ -133,7 +135,7 @@ def _require_same(folder: Folder, has: Mapping[str, Any], wanted: Mapping[str, A
     if field := next((field for field in (*wanted, *has) if has.get(field) != wanted.get(field)), None):
         ours, theirs = (json.dumps(facts.get(field, False)) for facts in (has, wanted))
         raise MismatchError(
-            f"{folder.path} was prepared with {field} = {ours}, but {field} = {theirs} is asked for.",
+            f"{folder.name} was prepared with {field} = {ours}, but {field} = {theirs} is asked for.",
             f"Ask for what it has, or prepare {shlex.quote(folder.manifest.source['model'])} again that way.",
         )
 

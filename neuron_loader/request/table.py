@@ -185,7 +185,14 @@ class Terms(TypedDict, total=False):
     """How the work is to be done. None of these changes the model, and each call names the ones that it takes."""
 
     out: Annotated[
-        str | os.PathLike[str], Option("output", "Where the prepared folder goes.", parsing.path, "DIR", "in the cache")
+        str | os.PathLike[str],
+        Option(
+            "output",
+            "Where the prepared folder goes: a folder, or s3://bucket/prefix.",
+            parsing.path,
+            "DIR",
+            "in the cache",
+        ),
     ]
     keep_download: Annotated[
         bool, Option("output", "Download into the hub's cache, rather than stream.", parsing.switch)

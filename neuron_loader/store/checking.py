@@ -63,14 +63,20 @@ def graph_faults(root: Path) -> Iterator[Fault]:
 
 
 def require_sound(folder: Folder, progress: Progress | None) -> None:
-    """Read each weights file that is not known to be untouched, and raise at the first damage."""
+    if faults := damaged_weights(folder, progress):
+        raise NeuronLoaderError(f"{folder.path} is damaged: {faults[0]}.", PREPARE_AGAIN)
+
+
+def damaged_weights(folder: Folder, progress: Progress | None) -> list[Fault]:
+    """Read each weights file that is not known to be untouched. Those that a mirror has not fetched do not count."""
     root, manifest = folder.path, folder.manifest
     stamps, known = _stamps(root, manifest), _recall(root, manifest)
-    if unknown := [name for name in manifest.weights if stamps.get(name) not in known]:
-        advance = counter(progress, "Checking the weights", sum(manifest.files[name].size for name in unknown))
-        if fault := next(_faults(root, manifest, unknown, advance), None):
-            raise NeuronLoaderError(f"{root} is damaged: {fault}.", PREPARE_AGAIN)
+    unknown = [name for name in (stamps if folder.origin else manifest.weights) if stamps.get(name) not in known]
+    advance = counter(progress, "Checking the weights", sum(manifest.files[name].size for name in unknown))
+    faults = list(_faults(root, manifest, unknown, advance))
+    if unknown and not faults:
         _remember(root, manifest, stamps.values())
+    return faults
 
 
 def vouch_for(root: Path, manifest: Manifest) -> None:

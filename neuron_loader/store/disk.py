@@ -59,14 +59,17 @@ def files_under(folder: Path) -> list[Path]:
 
 
 class FlushingFile:
-    """Writes a file durably, without letting its pages pile up against a container's memory limit."""
+    """Writes a file durably, without letting its pages pile up against a container's memory limit.
+
+    Only the first `kept` bytes stay in the page cache.
+    """
 
     _WINDOW = 64 * MiB
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kept: int = 0) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("wb")
-        self._unflushed = 0
+        self._kept, self._unflushed = kept, 0
 
     def __enter__(self) -> "FlushingFile":
         return self
@@ -75,7 +78,7 @@ class FlushingFile:
         with self._file:
             self._flush()
 
-    def write(self, data: bytes, /) -> int:
+    def write(self, data: bytes | memoryview, /) -> int:
         self._unflushed += self._file.write(data)
         if self._unflushed >= self._WINDOW:
             self._flush()
@@ -84,5 +87,5 @@ class FlushingFile:
     def _flush(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
-        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(self._file.fileno(), self._kept, 0, os.POSIX_FADV_DONTNEED)
         self._unflushed = 0

@@ -29,7 +29,7 @@ __all__ = ["file_record", "link_or_copy"]
 
 RECORD = "entry.json"
 FORMAT_VERSION = 1
-_LIMIT = MiB
+RECORD_LIMIT = MiB
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,22 @@ def list_entries(root: Path) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.created)
 
 
+def sound_entries(root: Path) -> list[Path]:
+    """The entries under `root` whose every byte matches its checksum."""
+    sound = []
+    for path in entry_paths(root):
+        with suppress(NeuronLoaderError):
+            sound.append(check_entry(path).path)
+    return sound
+
+
 def read_entry(path: Path, lying_in: Path | None = None) -> Entry:
     """The entry at `path`, or the one that is `lying_in` another folder on its way there."""
-    raw = read_record((lying_in or path) / RECORD, _LIMIT)
-    with decoding(raw, path / RECORD, FORMAT_VERSION) as body:
+    return decode_entry(read_record((lying_in or path) / RECORD, RECORD_LIMIT), path, str(path / RECORD))
+
+
+def decode_entry(raw: bytes, path: Path, where: str) -> Entry:
+    with decoding(raw, where, FORMAT_VERSION) as body:
         facts, made_for = (typed(body[field], Mapping[str, Any]) for field in ("facts", "made_for"))
         files, links = file_records(body["files"]), typed(body.get("links", []), list[str])
         if key_of(facts) != path.name or not files or not all(map(is_plain_name, links)):

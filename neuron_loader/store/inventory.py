@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.paths import cache_root, graphs_dir, headers_dir, logs_dir, weights_dir
+from neuron_loader.paths import cache_root, graphs_dir, headers_dir, logs_dir, mirrors_dir, weights_dir
 from neuron_loader.store.disk import empty, files_under
 from neuron_loader.store.entries import RECORD, entry_paths, read_entry
 from neuron_loader.store.items import Item, Kind, describe_folder
@@ -32,11 +32,11 @@ def list_items() -> list[Item]:
 
 
 def _paths() -> Iterator[tuple[Kind, Path]]:
-    for path in (*_children(weights_dir()), *_children(graphs_dir())):
+    for path in (*_children(weights_dir()), *_children(mirrors_dir()), *_children(graphs_dir())):
         if is_work_area(path):
             yield "partial", path
         elif is_prepared(path):
-            yield "weights", path
+            yield "mirror" if path.parent == mirrors_dir() else "weights", path
     yield from (("graph", path) for path in entry_paths(graphs_dir()) if not path.is_symlink())
     for path in _children(headers_dir()):
         if re.fullmatch(r"[0-9a-f]{20}(\.json|\w{8})", path.name) and _starts_with(path, _MEMO_START):
@@ -73,7 +73,7 @@ def _examine(kind: Kind, path: Path) -> Item:
 
 def _describe(kind: Kind, path: Path) -> str:
     try:
-        if kind == "weights":
+        if kind in ("weights", "mirror"):
             sets = len(entry_paths(path / GRAPHS))
             return describe_folder(read_manifest(path)) + (f", {sets} compiled" if sets else "")
         return read_entry(path).name if kind == "graph" else _DESCRIPTIONS[kind]
@@ -94,10 +94,10 @@ def _remove(kind: Kind, path: Path, dry_run: bool) -> bool:
         if kind == "partial":
             return discard(path, dry_run)
         with try_claim(path) as claimed:
-            if claimed and kind in ("weights", "graph"):
-                require_ours(path) if kind == "weights" else require_own_entry(path)
+            if claimed and kind in ("weights", "mirror", "graph"):
+                require_own_entry(path) if kind == "graph" else require_ours(path)
                 if not dry_run:
-                    empty(path, last=MANIFEST if kind == "weights" else RECORD)
+                    empty(path, last=RECORD if kind == "graph" else MANIFEST)
                     path.rmdir()
             elif claimed and not dry_run:
                 path.unlink()

@@ -10,7 +10,7 @@ from neuron_loader.errors import NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.store.manifest import Manifest
 
-Kind = Literal["weights", "graph", "partial", "header", "log"]
+Kind = Literal["weights", "mirror", "graph", "partial", "header", "log"]
 
 _MODEL_IN_DESCRIPTION = re.compile(r"(.+), \w+, tp \d+, .*")
 _MODEL_IN_NAME = re.compile(r"weights/\.?([^/]+)-\w+-tp\d+-[0-9a-f]{20}.*")

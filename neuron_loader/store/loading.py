@@ -1,7 +1,7 @@
 """Readies a folder for a library that opens the weights files itself, and hands them to the device unchecked."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,12 +11,17 @@ from neuron_loader.store.checking import require_sound
 from neuron_loader.store.links import link_to_folder, shared_with_sets, weights_folder
 from neuron_loader.store.locks import in_use
 from neuron_loader.store.manifest import Folder
+from neuron_loader.store.mirror import fetch_weights
 
 
 @contextmanager
-def loadable(folder: Folder, graphs: Path, progress: Progress | None) -> Iterator[Path]:
-    """A folder with the files of the set `graphs` and its links, which lead to weights that are sound."""
+def loadable(folder: Folder, graphs: Path, progress: Progress | None, only: Collection[str] = ()) -> Iterator[Path]:
+    """A folder with the files of the set `graphs` and its links, which lead to weights that are sound.
+
+    A mirror fetches its weights files now: all of them, or `only` those that this host takes.
+    """
     with in_use(graphs):
+        fetch_weights(folder, only or folder.manifest.weights, progress)
         require_sound(folder, progress)
         if link_to_folder(folder, graphs):
             yield graphs

@@ -27,8 +27,10 @@ WEIGHTS = "weights"
 """The subfolder of rank files, for a library that reads them itself, and the link to it in each set of graphs."""
 GRAPHS = "graphs"
 """The subfolder that compiling adds. The manifest does not cover it; each set of graphs has its own checksums."""
+ORIGIN = "neuron_loader.origin"
+"""Only in a mirror: where the folder itself is."""
 FORMAT_VERSION = 1
-_LIMIT = 32 * MiB  # 400,000 tensors, where Llama 405B at tp 64 has under 100,000
+MANIFEST_LIMIT = 32 * MiB  # 400,000 tensors, where Llama 405B at tp 64 has under 100,000
 _MOST_RANKS = 1 << 16
 
 PREPARE_AGAIN = "Run the command that prepared it again, with --force."
@@ -158,21 +160,21 @@ def read_manifest(path: Path) -> Manifest:
     if not is_prepared(path):
         cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
         raise InputError(f"{path} is not a prepared folder: {cause}.", "Make one with `neuron-prep MODEL --tp N`.")
-    return Manifest.decode(read_record(path / MANIFEST, _LIMIT, PREPARE_AGAIN), str(path / MANIFEST))
+    return Manifest.decode(read_record(path / MANIFEST, MANIFEST_LIMIT, PREPARE_AGAIN), str(path / MANIFEST))
 
 
-def open_folder(path: str | os.PathLike[str]) -> Folder:
+def open_folder(path: str | os.PathLike[str], origin: Origin | None = None) -> Folder:
     root = user_path(path)
     manifest = read_manifest(root)
     companions = manifest.companions
     for name, record in manifest.files.items():
-        if name in companions and (root / name).is_file():
+        if (name in companions and (root / name).is_file()) or (origin and record.tensors):
             continue
         if fault := size_fault(root / name, record):
             raise NeuronLoaderError(f"{root / name} {fault}.", PREPARE_AGAIN)
     if file_record(root / CONFIG) != manifest.files[CONFIG]:
         raise NeuronLoaderError(f"{root / CONFIG} has changed since the folder was prepared.", PREPARE_AGAIN)
-    return Folder(root, manifest, json.loads((root / CONFIG).read_bytes()))
+    return Folder(root, manifest, json.loads((root / CONFIG).read_bytes()), origin)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from neuron_loader.checkpoint.local import TEMPLATE_FOLDER
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.store.entries import RECORD, entry_paths, read_entry
 from neuron_loader.store.links import CHECKPOINT, WEIGHT_FOLDERS, linked_set
-from neuron_loader.store.manifest import CONFIG, GRAPHS, MANIFEST, WEIGHTS, is_prepared, read_manifest
+from neuron_loader.store.manifest import CONFIG, GRAPHS, MANIFEST, ORIGIN, WEIGHTS, is_prepared, read_manifest
 from neuron_loader.store.records import NewerFormatError
 from neuron_loader.store.staging import WORK_SUFFIX, is_work_area
 
@@ -24,6 +24,7 @@ _WEIGHTS_FILE = re.compile(
     r"(decoder_layer_\d+|DecoderLMHead|host_embedding"
     rf"|({CHECKPOINT}/)?{WEIGHTS}/tp\d+_sharded_checkpoint)\.safetensors"
 )
+_OUR_OWN = (MANIFEST, GRAPHS, ORIGIN)
 _HOLDING_WEIGHTS = (*WEIGHT_FOLDERS, f"{CHECKPOINT}/{WEIGHTS}")
 _GRAPH_FILE = re.compile(r"graph\.\w+|[0-9a-f]{20}\.neff|model\.pt|neuron_config\.json|weights\.json")
 
@@ -51,7 +52,7 @@ def require_ours(folder: Path) -> list[str]:
         *place, inner = name.split("/", 2)
         if in_set := sets.get("/".join(place)):
             return in_set(inner) or is_listed(inner)  # the second is a link that was followed
-        return name in (MANIFEST, GRAPHS) or is_listed(name) or is_set_aside(name) or bool(linked_set(folder / name))
+        return name in _OUR_OWN or is_listed(name) or is_set_aside(name) or bool(linked_set(folder / name))
 
     return _require_only(folder, is_ours)
 
@@ -65,6 +66,14 @@ def is_editable(name: str) -> bool:
     return name == CONFIG or bool(companion_names([name]))
 
 
+def is_named_like_ours(name: str) -> bool:
+    return is_editable(name) or bool(_WEIGHTS_FILE.fullmatch(name))
+
+
+def is_named_like_a_graph(name: str) -> bool:
+    return bool(_GRAPH_FILE.fullmatch(name))
+
+
 def is_set_aside(name: str) -> bool:
     original = re.sub(rf"({re.escape(EDITED)})+$", "", name)
     return original != name and is_editable(original)
@@ -76,7 +85,7 @@ def _listed_in_manifest(folder: Path) -> Callable[[str], bool]:
     except NewerFormatError:
         raise
     except NeuronLoaderError:
-        return lambda name: is_editable(name) or bool(_WEIGHTS_FILE.fullmatch(name))
+        return is_named_like_ours
 
 
 def _listed_in_record(path: Path) -> Callable[[str], bool]:
@@ -88,7 +97,7 @@ def _listed_in_record(path: Path) -> Callable[[str], bool]:
     except NewerFormatError:
         raise
     except NeuronLoaderError:
-        return lambda name: name == RECORD or is_link_to_folder(name) or bool(_GRAPH_FILE.fullmatch(name))
+        return lambda name: name == RECORD or is_link_to_folder(name) or is_named_like_a_graph(name)
     return lambda name: name in (RECORD, *entry.files, *entry.links) or is_link_to_folder(name)
 
 

@@ -27,7 +27,7 @@ from neuron_loader.store.remote import Remote
 from neuron_loader.store.transfer import Only, Tally, blaming_the_parcel, is_wanted, name_in_cache, nothing_found
 
 
-class _Local(NamedTuple):
+class Local(NamedTuple):
     name: str
     description: str
     path: Path
@@ -41,31 +41,31 @@ def push(remote: Remote, words: Sequence[str], only: Only, force: bool, progress
     for name, local in chosen.items():
         with tally.attempting(name):
             is_there = name in present and not force
-            tally.add(name, local.path, None if is_there else _push_one(remote, local, progress))
+            tally.add(name, local.path, None if is_there else push_one(remote, local, progress))
     sweep(remote, progress)
     return tally.conclude()
 
 
-def _local_parcels(words: Sequence[str]) -> Iterator[_Local]:
+def _local_parcels(words: Sequence[str]) -> Iterator[Local]:
     folders = [user_path(word) for word in words if is_prepared(word)]
     parts = [word for word in words if not is_prepared(word)]
     for item in named(parts, list_items()) if parts or not words else ():
         if item.kind == "graph":
-            yield _Local(item.name, item.description, Path(item.path))
+            yield Local(item.name, item.description, Path(item.path))
         elif item.kind == "weights":
             folders.append(Path(item.path))
     for folder in folders:
         try:
             manifest = read_manifest(folder)
         except (NeuronLoaderError, OSError):
-            yield _Local(f"weights/{folder.name}", "", folder)  # for the check before sending to report
+            yield Local(f"weights/{folder.name}", "", folder)  # for the check before sending to report
             continue
         name, description = name_in_cache(manifest), describe_folder(manifest)
-        yield _Local(name, description, folder)
-        yield from (_Local(f"{name}/{GRAPHS}/{path.name}", description, path) for path in entry_paths(folder / GRAPHS))
+        yield Local(name, description, folder)
+        yield from (Local(f"{name}/{GRAPHS}/{path.name}", description, path) for path in entry_paths(folder / GRAPHS))
 
 
-def _push_one(remote: Remote, local: _Local, progress: Progress | None) -> int | None:
+def push_one(remote: Remote, local: Local, progress: Progress | None) -> int | None:
     """The bytes sent, or None if another host's push of this name overtook ours."""
     name, description, path = local
     with in_use(path.parent.parent if folder_of(name) else path):

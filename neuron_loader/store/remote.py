@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.types import Place
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress
 from neuron_loader.paths import cache_root, user_path
@@ -39,6 +41,9 @@ class Remote(Protocol):
     url: str
 
     def blobs(self, prefix: str) -> dict[str, Blob]: ...
+
+    def places(self, prefix: str) -> dict[str, Place]:
+        """The same blobs, to read in any order. One that is replaced meanwhile raises SourceChangedError."""
 
     def get(self, name: str, sink: Writable, on_bytes: OnBytes) -> None:
         """Raises FileNotFoundError for an absent one."""
@@ -102,6 +107,9 @@ class _Directory:
                 if (name := path.relative_to(self._root).as_posix()).startswith(prefix):
                     blobs[name] = Blob(path.lstat().st_size, path.lstat().st_mtime)
         return blobs
+
+    def places(self, prefix: str) -> dict[str, Place]:
+        return {name: LocalFile(self._root / name) for name in self.blobs(prefix) if (self._root / name).is_file()}
 
     def get(self, name: str, sink: Writable, on_bytes: OnBytes) -> None:
         if not (self._root / name).is_file():  # opening a named pipe would never end

@@ -20,8 +20,8 @@ from neuron_loader.store.remote import Blob, Remote, read_small, write_small
 
 NAME = re.compile(rf"graphs/[0-9a-f]{{20}}|weights/\w[\w.-]*-[0-9a-f]{{20}}(?:/{GRAPHS}/[0-9a-f]{{20}})?", re.ASCII)
 
-_RECORDS = "parcels"
-_RECORD = re.compile(rf"{_RECORDS}/({NAME.pattern})(?:\.([0-9a-f]{{24}}))?\.(json|begun)", re.ASCII)
+RECORDS = "parcels"
+_RECORD = re.compile(rf"{RECORDS}/({NAME.pattern})(?:\.([0-9a-f]{{24}}))?\.(json|begun)", re.ASCII)
 _IDLE_SECONDS = 24 * 3600
 
 
@@ -39,18 +39,18 @@ class Version:
 
     @property
     def record(self) -> str:
-        return f"{_RECORDS}/{self.folder}.json"
+        return f"{RECORDS}/{self.folder}.json"
 
     @property
     def marker(self) -> str:
-        return f"{_RECORDS}/{self.folder}.begun"
+        return f"{RECORDS}/{self.folder}.begun"
 
 
 def list_versions(remote: Remote, name: str | None = None) -> list[Version]:
     """By name, each folder before its sets of graphs, and then by id. Whatever else the store holds is not ours."""
     found = sorted(
         Version(match[1], match[2] or "", match[3] == "json", blob.written)
-        for key, blob in remote.blobs(f"{_RECORDS}/{name}." if name else f"{_RECORDS}/").items()
+        for key, blob in remote.blobs(f"{RECORDS}/{name}." if name else f"{RECORDS}/").items()
         if (match := _RECORD.fullmatch(key))
     )
     return list({version.folder: version for version in found}.values())

@@ -52,8 +52,8 @@ class Geometry:
     """How much of the source we can expect the kernel to keep for us."""
 
 
-def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
-    """The fastest geometry that keeps the budget."""
+def fit(plan: Plan, budget: Budget, remote: bool, sink: int = 0) -> Geometry:
+    """The fastest geometry that keeps the budget, of which whatever takes the output holds `sink` bytes."""
     tensors = {tensor for output in plan.outputs for tensor in output.split.tensors}
     window = max(_WINDOW, *(tensor.rows(range(1)).extent for tensor in tensors))
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))
@@ -64,7 +64,7 @@ def fit(plan: Plan, budget: Budget, remote: bool) -> Geometry:
     used, worker = budget.used(), _WORKER + round_up(window, HUGE_PAGE) + HUGE_PAGE
     if computing:
         worker += computing + 2 * window  # what a window makes, and what the last one made
-    fixed = used + _BOOKKEEPING + pieces * _PIECE + 2 * largest // _BYTES_A_BYTE
+    fixed = used + sink + _BOOKKEEPING + pieces * _PIECE + 2 * largest // _BYTES_A_BYTE
     fixed += _CONNECTIONS * _CONNECTION if remote else READERS * HUGE_PAGE
     if computing or any(map(_is_rounded, plan.outputs)):
         fixed += _ML_DTYPES

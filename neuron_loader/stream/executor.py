@@ -39,6 +39,9 @@ class Begun(NamedTuple):
 Destination = Callable[[Piece], tuple[Path, int]]
 """The file and offset of a piece's first byte."""
 
+Sink = Callable[[Piece, int, memoryview, threading.Event], None]
+"""Takes a piece's bytes from an offset on, one strip at a time and in order. The event says to stop waiting."""
+
 _Result = Future[list[Advance]]
 
 
@@ -49,15 +52,16 @@ def execute(
     writer: Writer,
     destination: Destination | None,
     begun: Mapping[Piece, Begun],
+    sink: Sink | None = None,
 ) -> Generator[Advance, None, None]:
-    """Make every piece. With no `destination` only the checksums are made. Close the generator to stop early."""
+    """Make every piece. With no `destination` or `sink` only checksums are made. Close the generator to stop early."""
     (scratch / "spill").touch()
     spill = LocalFile(scratch / "spill")
     done = {piece: each.rows for piece, each in begun.items()}
     last_output = {scales: number for number, output in enumerate(plan.outputs) for scales in scales_in(output)}
     supply = Supply(plan, geometry, scratch / "spool", spill)
     hashers = {piece: each.hasher for piece, each in begun.items() if each.hasher}
-    run = _Run(geometry, supply, writer, destination, spill.path, hashers)
+    run = _Run(geometry, supply, writer, destination, sink, spill.path, hashers)
     running: deque[tuple[Errand, _Result]] = deque()
 
     def finish_oldest() -> list[Advance]:
@@ -86,6 +90,7 @@ def execute(
                 else:
                     measures = [each for scales in task.scales for each in measuring[scales]]
                     earlier = [latest.pop(strip.piece) for strip in task.strips if strip.piece in latest]
+                    earlier += [result for _, result in running if sink]
                     result = pool.submit(run.make, task, [*fetches, *measures], earlier)
                     last = {strip.piece: strip for strip in task.strips if strip.piece}
                     latest |= {piece: result for piece, strip in last.items() if strip.rows.stop < piece.output.rows}
@@ -93,6 +98,7 @@ def execute(
             while running:
                 yield from finish_oldest()
         finally:
+            run.ended.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
 
@@ -105,12 +111,14 @@ class _Run:
         supply: Supply,
         writer: Writer,
         destination: Destination | None,
+        sink: Sink | None,
         spill: Path,
         hashers: dict[Piece, xxhash.xxh3_64],
     ) -> None:
         self.magnitudes: dict[Scales, Magnitudes] = {}
         self._geometry, self._supply, self._writer = geometry, supply, writer
-        self._destination, self._spill, self._hashers = destination, spill, hashers
+        self._destination, self._sink, self._spill, self._hashers = destination, sink, spill, hashers
+        self.ended = threading.Event()
         self._local = threading.local()
 
     def measure(self, task: Measure, inputs: list[Future[None]]) -> list[Advance]:
@@ -134,6 +142,8 @@ class _Run:
             if piece := strip.piece:
                 hasher = self._hashers.pop(piece, None) or xxhash.xxh3_64()
                 hasher.update(data.data)
+                if self._sink:
+                    self._sink(piece, strip.rows.start * piece.output.row_bytes, data.data, self.ended)
                 advances.append(Advance(piece, strip.rows.stop, hasher.hexdigest(), strip.nbytes))
                 if strip.rows.stop < piece.output.rows:
                     self._hashers[piece] = hasher

@@ -33,6 +33,7 @@ from neuron_loader.vllm import extras, load_format
 from neuron_loader.vllm.command_line import SHARED, Launch
 from neuron_loader.vllm.library_launch import plan_for_library
 from neuron_loader.vllm.plugin import OFF_SWITCH, is_switched_off
+from neuron_loader.vllm.remote_models import local_model
 
 _PLUGIN_GROUPS = ("vllm.general_plugins", "vllm.platform_plugins", "vllm.io_processor_plugins")
 
@@ -53,7 +54,7 @@ def plan_launch(typed: Sequence[str], options: Mapping[str, Any], progress: Prog
     shared = launch.agree({**options, **ours})
     if "model" not in shared:
         raise InputError("No model was named.", "Run `neuron-prep serve MODEL`, or give --model after `--`.")
-    launch.model = os.path.expanduser(shared.pop("model"))
+    launch.model = local_model(os.path.expanduser(shared.pop("model")), progress)
     ours = {name: value for name, value in ours.items() if name not in SHARED}
 
     if loader := _choose_loader(launch, vllm, ours.get("layout")):

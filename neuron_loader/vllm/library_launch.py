@@ -11,13 +11,14 @@ from neuron_loader.capacity.fit import check_fit
 from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.compiling.sets import newest_settings
 from neuron_loader.errors import InputError, UnsupportedError
-from neuron_loader.events import Progress, note, warn
+from neuron_loader.events import Progress, note, silent, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.vllm_eras import Trait
 from neuron_loader.request.resolve import own_keywords
 from neuron_loader.request.table import in_groups
 from neuron_loader.settings import DEFAULT_MAX_MODEL_LEN, DEFAULT_VLLM_MAX_NUM_SEQS, Settings
-from neuron_loader.store.manifest import is_prepared, open_folder, read_manifest
+from neuron_loader.store.manifest import is_prepared, read_manifest
+from neuron_loader.store.mirror import mirrored_at, open_anywhere
 from neuron_loader.vllm import arguments, extras, stock
 from neuron_loader.vllm.command import graph_options
 from neuron_loader.vllm.command_line import SHARED, Launch
@@ -34,7 +35,7 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
     overrides = foreseen.get("neuron_config", {}) | overrides
     if is_prepared(launch.model):
         _take_newest_graphs(launch, shared, ours, overrides)
-        lent = dialect.lent(own_keywords(open_folder(launch.model).manifest.settings))
+        lent = dialect.lent(own_keywords(read_manifest(Path(launch.model)).settings))
         if lent := {name: value for name, value in lent.items() if name not in overrides}:
             ours["neuron_config"] = lent | ours.get("neuron_config", {})
     options = shared | foreseen | extras.model_options(ours)
@@ -48,7 +49,8 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
         shared |= {name: getattr(sizing.settings, name) for name in ("tp", "dtype", "max_model_len", "max_num_seqs")}
         _throw_switches(launch, sizing.settings, ours)
         if is_prepared(launch.model):
-            launch.add("--served-model-name", read_manifest(Path(launch.model)).source["model"], launch.model)
+            root = Path(launch.model)
+            launch.add("--served-model-name", read_manifest(root).source["model"], mirrored_at(root) or launch.model)
         elif launch.model.startswith("s3://") or sizing.is_remade or in_groups(ours, "source"):
             # vLLM must find the config and tokenizer of the model that it serves, and on this machine.
             launch.add("--served-model-name", launch.model)
@@ -68,7 +70,7 @@ def plan_for_library(launch: Launch, shared: dict[str, Any], ours: dict[str, Any
 
 def _take_newest_graphs(launch: Launch, shared: dict[str, Any], ours: dict[str, Any], given: Collection[str]) -> None:
     """Given no shapes, ask for the folder's graphs that were compiled last, as `load` does. `given` keywords stand."""
-    newest = newest_settings(open_folder(launch.model))
+    newest = newest_settings(open_anywhere(launch.model, silent))
     if newest is None or _SHAPES & {*shared, *ours}:
         return
     dialect = BACKENDS[newest.layout].vllm
@@ -87,7 +89,7 @@ def _settle_shapes(model: str, options: dict[str, Any], instance_name: str | Non
     instance = find_instance(instance_name)
     sizing = size_up(model, options)
     sizing = sizing.shrunk_to_fit(instance, count="max_num_seqs" not in options, length="max_model_len" not in options)
-    check_fit(sizing.architecture, sizing, sizing.settings, instance, lambda event: None)  # the plugin gives warnings
+    check_fit(sizing.architecture, sizing, sizing.settings, instance, silent)  # the plugin gives warnings
     return sizing
 
 

@@ -38,6 +38,7 @@ def _watch_imports() -> None:
     _once_imported("vllm.executor.neuron_executor", _match_block_size_to_length, "Its block size stays as it is.")
     _once_imported("vllm.worker.neuronx_distributed_model_runner", _let_text_prompts_through, "It runs as it is.")
     _once_imported("vllm.config", _allow_padded_heads, "The tensor-parallel degree must divide the attention heads.")
+    _once_imported("vllm.engine.arg_utils", _open_folders_in_s3, "Start a folder in S3 with `neuron-prep serve`.")
     _once_imported("vllm.model_executor.model_loader", _add_load_format, "There is no --load-format neuron_loader.")
 
 
@@ -79,7 +80,7 @@ def _let_text_prompts_through(module: ModuleType) -> None:
 
 def _allow_padded_heads(module: ModuleType) -> None:
     """vLLM refuses a degree that does not divide the heads, which holds for its own layers. Neuron pads them."""
-    if not any(has_module(loader.library.replace("-", "_")) for loader in LOADERS):
+    if not _has_neuron_library():
         return
     verify = module.ModelConfig.verify_with_parallel_config
 
@@ -91,6 +92,25 @@ def _allow_padded_heads(module: ModuleType) -> None:
         verify(model_config, parallel_config)
 
     module.ModelConfig.verify_with_parallel_config = verify_as_one_rank
+
+
+def _open_folders_in_s3(module: ModuleType) -> None:
+    """Which of these first looks at the model depends on the release, and on when it registered its plugins."""
+
+    def with_mirror(method: Callable[..., Any], arguments: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(arguments.model, str) and (arguments.model.startswith("s3://") or "/weights/" in arguments.model):
+            from neuron_loader.vllm.remote_models import point_at_mirror
+
+            point_at_mirror(arguments)
+        return method(*args, **kwargs)
+
+    for name in ("__post_init__", "create_engine_config", "create_model_config") if _has_neuron_library() else ():
+        if hasattr(module.EngineArgs, name):
+            wrapt.wrap_function_wrapper(module.EngineArgs, name, with_mirror)
+
+
+def _has_neuron_library() -> bool:
+    return any(has_module(loader.library.replace("-", "_")) for loader in LOADERS)
 
 
 def _is_in_tree_neuron() -> bool:

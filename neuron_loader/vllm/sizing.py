@@ -7,13 +7,15 @@ from typing import Any
 from neuron_loader.backends import make_plan
 from neuron_loader.capacity import fit
 from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.events import silent
 from neuron_loader.families.config import Architecture
 from neuron_loader.host.instances import Instance
 from neuron_loader.plans.outputs import HOST_EMBEDDING
 from neuron_loader.request.resolve import resolve, settings_for
 from neuron_loader.request.table import in_groups
 from neuron_loader.settings import Settings
-from neuron_loader.store.manifest import Folder, is_prepared, open_folder
+from neuron_loader.store.manifest import Folder, is_prepared
+from neuron_loader.store.mirror import open_anywhere
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Sizing:
 def size_up(model: str, options: Mapping[str, Any]) -> Sizing:
     """As the plugin will load it, except that a folder's quantisation stands where `options` names none."""
     if is_prepared(model):
-        folder = open_folder(model)
+        folder = open_anywhere(model, silent)
         return size_folder(folder, {"quantize": folder.manifest.settings.quantize, **options})
     checkpoint = open_checkpoint(model, **in_groups(options, "source"))
-    settings = resolve(checkpoint, options, lambda event: None)
+    settings = resolve(checkpoint, options, silent)
     plan = make_plan(checkpoint, settings)
     is_remade = bool(checkpoint.recipe) or plan.config["model_type"] != checkpoint.config["model_type"]
     return Sizing(checkpoint.architecture, settings, plan.device_bytes_per_rank, is_remade)

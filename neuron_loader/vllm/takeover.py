@@ -33,6 +33,7 @@ from neuron_loader.host.vllm_eras import ERAS, OPTIMUM, Loader, Vllm, installed_
 from neuron_loader.request.parsing import VllmKeywords
 from neuron_loader.request.table import in_groups
 from neuron_loader.store.manifest import GRAPHS, Folder, is_prepared, open_folder
+from neuron_loader.store.mirror import find_anywhere, open_anywhere
 from neuron_loader.vllm import stock
 from neuron_loader.vllm.extras import VARIABLE, lost_on_stock, model_options, read_extras
 from neuron_loader.vllm.log import log_progress, logger
@@ -103,7 +104,7 @@ def _take_over_optimum(module: ModuleType) -> None:
         stock_call = functools.partial(stock_create, model_config, parallel_config, scheduler_config, load_config)
         model, extras = model_config.model, read_extras(os.environ)
         if is_prepared(model):
-            extras = _as_exported(open_folder(model)) | extras
+            extras = _as_exported(open_anywhere(model, None)) | extras
         elif stock.is_exported(model, model_config.revision) and not lost_on_stock(extras):
             return stock_call()
         arguments = {"model": model_config, "parallel": parallel_config, "scheduler": scheduler_config}
@@ -174,8 +175,7 @@ def _is_our_limit(error: Exception, loader: Loader) -> bool:
 def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:
     """`config` is the model's as vLLM read it."""
     progress, options = log_progress(), _options(loader, arguments, extras)
-    if is_prepared(model):
-        folder = open_folder(model)
+    if folder := find_anywhere(model, progress):
         if folder.manifest.settings.draft_config and not options.get("draft"):
             raise _unexpected_draft()
         sizing = size_folder(folder, options)
@@ -190,7 +190,7 @@ def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any],
         if in_groups(extras, "source"):
             _require_same_vocabulary(model, config, folder, progress)
 
-    note(progress, f"Loading {folder.path}")
+    note(progress, f"Loading {folder.name}")
     return load.load_folder(folder, settings, progress=progress, **in_groups(extras, "compiler"))
 
 

@@ -245,3 +245,12 @@ def test_a_model_in_s3_is_prepared_first_and_keeps_its_name(install, model, buck
     seen = vllm_sees(launch(model=f"{bucket}/model"))
     assert seen["served_model_name"] == f"{bucket}/model"
     neuron_loader.verify(seen["model"], model)
+
+
+def test_a_prepared_folder_in_s3_is_served_from_its_mirror_under_its_url(install, model, bucket, private_cache):
+    install(vllm="0.6.6", **TNX)
+    url = neuron_loader.prepare(model, out=f"{bucket}/prepared", tp=2, compile="skip").path
+    planned = launch(model=url)
+    mirror = Path(vllm_sees(planned)["model"])
+    assert mirror.parent == private_cache / "mirrors" and (mirror / "config.json").is_file()
+    assert f"--served-model-name {model} {url}" in planned.changes and not list(mirror.glob("*.safetensors"))

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from neuron_loader.paths import mirrors_dir
+from tests.support.checkpoints import prepare
 from tests.vllm.fakes import write_packages
 from tests.vllm.server import CHECKOUT
 
@@ -81,3 +83,37 @@ vllm.config.ModelConfig().verify_with_parallel_config(parallel)
 assert parallel.tensor_parallel_size == 2
 """
     assert run(code, write_packages(tmp_path, files)) == degree_checked
+
+
+ENGINE_ARGS = """
+import dataclasses
+
+@dataclasses.dataclass
+class EngineArgs:
+    model: str
+    tokenizer: str = None
+    served_model_name: str = None
+
+    def __post_init__(self):
+        from neuron_loader.vllm.plugin import register; register()
+        self.tokenizer = self.model
+
+    def create_engine_config(self):
+        print(self.model, self.tokenizer, self.served_model_name)
+"""
+
+
+def test_vllm_is_given_the_mirror_of_a_prepared_folder_and_any_other_url_as_it_is(tmp_path, bucket, checkpoint):
+    url = prepare(checkpoint, out=f"{bucket}/prepared", tp=2).path
+    [mirror] = mirrors_dir().iterdir()
+    code = f"""
+from vllm.engine.arg_utils import EngineArgs
+for model in ({url!r}, "{bucket}/other", "s3://no-such-bucket/x"):
+    EngineArgs(model).create_engine_config()
+"""
+    write_packages(tmp_path / "site", {"vllm.engine.arg_utils": ENGINE_ARGS, "transformers_neuronx": ""})
+    assert run(code, tmp_path / "site").splitlines() == [
+        f"{mirror} {mirror} {url}",
+        f"{bucket}/other {bucket}/other None",
+        "s3://no-such-bucket/x s3://no-such-bucket/x None",
+    ]

@@ -32,7 +32,7 @@ from neuron_loader.paths import graphs_dir, key_of
 from neuron_loader.settings import Settings
 from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
 from neuron_loader.store.links import link_to_folder
-from neuron_loader.store.manifest import file_record
+from neuron_loader.store.manifest import Folder, file_record
 
 MODEL = "model.pt"
 
@@ -50,7 +50,7 @@ class Tracer(NamedTuple):
     """In a child: from a config's folder and keywords, write neuron_config.json into a new set."""
     compile_model: CompileModel
     """In a child: from a name, the facts and the cache, write model.pt into a new folder."""
-    check_rank_files: Callable[[Path, Settings, Signature], None]
+    check_rank_files: Callable[[Folder, Settings, Signature], None]
     set_facts: Callable[[Request], Facts] = lambda request: {}
     """What a set depends on, besides its settings and its model.pt."""
 
@@ -68,7 +68,7 @@ def compile_graphs(request: Request, tracer: Tracer) -> Compiled:
         job = Job(f"Configuring {tracer.library}", scratch, request.memory, progress=request.progress)
         job = _for_nxd(job, request.toolchain, facts["target"])
         signature, _ = call_watched(tracer.describe, (folder.path, facts["neuron_config"], new), job)
-        tracer.check_rank_files(folder.path, settings, signature)
+        tracer.check_rank_files(folder, settings, signature)
         write_signature(new, signature)
         if nearby := _model_nearby(request, facts):
             link_or_copy(nearby, new / MODEL)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.checkpoint.local import LocalFile
 from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.checkpoint.types import Place
 from neuron_loader.dtypes import NUMPY
 
 SIGNATURE = "weights.json"
@@ -44,9 +44,9 @@ def read_signature(graphs: Path) -> Signature:
     return dict(json.loads((graphs / SIGNATURE).read_bytes()))
 
 
-def misfit(rank_file: Path, signature: Signature, optional: tuple[str, ...]) -> str | None:
+def misfit(rank_file: Place, signature: Signature, optional: tuple[str, ...]) -> str | None:
     """How the file differs from `signature`, as sentences. It may lack the weights whose names end as in `optional`."""
-    header = read_safetensors(LocalFile(rank_file))
+    header = read_safetensors(rank_file)
     stored = {name: f"{NUMPY[tensor.dtype].name} {list(tensor.shape)}" for name, tensor in header.items()}
     faults = [
         f"{name} is {stored.get(name, 'missing')}, where the model takes {signature.get(name, 'nothing')}."

@@ -122,7 +122,7 @@ class Nxdi(Backend):
 
         if (meant := request.settings.for_library) not in (None, installed := self.installed_release()):
             raise MismatchError(
-                f"{request.folder.path} has weights for {self.library} {meant}, which {installed} would misread.",
+                f"{request.folder.name} has weights for {self.library} {meant}, which {installed} would misread.",
                 f"Prepare the model again with --for-library {installed}.",
             )
         return compile_graphs(request)

@@ -1,25 +1,27 @@
 """Checks rank files against the weights that NxD Inference's graphs take."""
 
-from pathlib import Path
-
 from neuron_loader.backends.nxd.signature import Signature, misfit
 from neuron_loader.backends.nxd.weights import RANK_FILE
 from neuron_loader.backends.nxdi.application import local_ranks
 from neuron_loader.errors import MismatchError
 from neuron_loader.settings import Settings
-from neuron_loader.store.manifest import WEIGHTS
+from neuron_loader.store.manifest import WEIGHTS, Folder
 
 # Mixtral's layers declare this and never use it, so NxDI's own sharder leaves it out too.
 _OPTIONAL = (".self_attn.rank_util.rank",)
 
 
-def check_rank_files(root: Path, settings: Settings, signature: Signature) -> None:
-    """Require each of this host's rank files under `root` to hold exactly the weights in `signature`."""
-    for rank in local_ranks(settings):
-        path = root / WEIGHTS / RANK_FILE.format(rank=rank)
-        if fault := misfit(path, signature, _OPTIONAL):
+def rank_files(settings: Settings) -> list[str]:
+    """Those that this host loads."""
+    return [f"{WEIGHTS}/{RANK_FILE.format(rank=rank)}" for rank in local_ranks(settings)]
+
+
+def check_rank_files(folder: Folder, settings: Settings, signature: Signature) -> None:
+    """Require each of this host's rank files to hold exactly the weights in `signature`."""
+    for place in map(folder.place, rank_files(settings)):
+        if fault := misfit(place, signature, _OPTIONAL):
             raise MismatchError(
-                f"{path} does not fit NxD Inference's model: {fault}",
+                f"{place.name} does not fit NxD Inference's model: {fault}",
                 "Run `neuron-prep verify`. If that passes, this release of NxD Inference stores weights in another "
                 "way than 0.8 and 0.9: use one of those.",
             )

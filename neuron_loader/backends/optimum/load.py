@@ -18,7 +18,7 @@ def load_model(request: Request, graphs: Path) -> Any:
 
     with loadable(request.folder, graphs, request.progress) as path:
         _check_settings(graphs, keywords_for(request.folder, request.settings))
-        check_rank_files(path, request.settings, read_signature(path))
+        check_rank_files(request.folder, request.settings, read_signature(path))
         try:
             return NeuronModelForCausalLM.from_pretrained(str(path))
         except ValueError as error:

@@ -1,7 +1,6 @@
 """optimum-neuron's rank files: NxD's usual ones, in the one place where it does not pass over a missing file."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from neuron_loader.backends.nxd.signature import Signature, misfit
@@ -12,6 +11,7 @@ from neuron_loader.families.config import Architecture
 from neuron_loader.plans.modules import Reader
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.settings import TORCH_DTYPES, Settings
+from neuron_loader.store.manifest import Folder
 
 FOLDER = "checkpoint/weights"
 
@@ -34,13 +34,13 @@ def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, 
     return reader.plan(outputs, {**config, "torch_dtype": TORCH_DTYPES[settings.dtype]}, settings.ignore_tensors)
 
 
-def check_rank_files(root: Path, settings: Settings, signature: Signature) -> None:
-    """Require each rank file under `root` to hold exactly the weights in `signature`."""
+def check_rank_files(folder: Folder, settings: Settings, signature: Signature) -> None:
+    """Require each rank file to hold exactly the weights in `signature`."""
     for rank in range(settings.tp):
-        path = root / FOLDER / RANK_FILE.format(rank=rank)
-        if fault := misfit(path, signature, _UNUSED):
+        place = folder.place(f"{FOLDER}/{RANK_FILE.format(rank=rank)}")
+        if fault := misfit(place, signature, _UNUSED):
             raise MismatchError(
-                f"{path} does not fit optimum-neuron's model: {fault}",
+                f"{place.name} does not fit optimum-neuron's model: {fault}",
                 "Run `neuron-prep verify`. If that passes, this release of optimum-neuron stores weights in another "
                 "way than 0.4.5: use that one.",
             )

@@ -8,6 +8,9 @@ from neuron_loader.backends.tnx.compile import gathered, publish_set
 from neuron_loader.backends.tnx.trace import graphs_of
 from neuron_loader.compiling.sets import Request, can_add_sets
 from neuron_loader.errors import InputError, ToolchainError
+from neuron_loader.events import note
+from neuron_loader.store.mirror import fetch_weights
+from neuron_loader.store.prefetch import Pace
 
 
 def load_model(request: Request) -> Any:
@@ -21,6 +24,7 @@ def load_model(request: Request) -> Any:
         ) from error
 
     model = plan_model(request.folder.config, request.settings)
+    fetch_weights(request.folder, (), request.progress)  # none, but a mirror drops any that it has with damage
     binding = match(model, request.folder)
     kernels = graphs_of(model)
     with gathered([graph for graph, _ in kernels], request) as neffs:
@@ -28,7 +32,9 @@ def load_model(request: Request) -> Any:
             kernel.neff_bytes = neffs[graph.file_name].path.read_bytes()
         if can_add_sets(request.folder):
             publish_set(neffs, request)
-    upload(model, binding, request.progress)
+    upload(model, binding, request.progress, pace := Pace())
+    if pace.nbytes:
+        note(request.progress, pace.describe(request.folder.name, "device"))
     model.setup()
     if request.settings.vllm:
         model.sample = _explaining(model.sample, request)
@@ -46,7 +52,7 @@ def _explaining(sample: Callable[..., Any], request: Request) -> Callable[..., A
             raise InputError(
                 f"sample failed ({error!r}). These graphs are for vLLM {request.settings.vllm}, which takes one step "
                 "at a time with model(input_ids, cache_ids, seq_ids).",
-                f"To sample, use neuron_loader.load({str(request.folder.path)!r}, for_vllm='none', max_num_seqs=1), "
+                f"To sample, use neuron_loader.load({request.folder.name!r}, for_vllm='none', max_num_seqs=1), "
                 "which compiles other graphs for the same weights.",
             ) from error
 

@@ -1,6 +1,8 @@
-"""Reads a prepared folder's tensors into torch, each through a mapping that lasts only as long as the tensor."""
+"""Reads a prepared folder's tensors into torch, each in memory that lasts only as long as the tensor."""
 
 import mmap
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,16 +10,17 @@ from typing import Any
 import torch
 import xxhash
 
-from neuron_loader.checkpoint.local import LocalFile
-from neuron_loader.checkpoint.safetensors_file import read_safetensors
+from neuron_loader.checkpoint.types import Place
 from neuron_loader.dtypes import NUMPY
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, checksum, hash_range
+from neuron_loader.store.arriving import read_headers
+from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, hash_range
+from neuron_loader.store.prefetch import AHEAD, Pace, Span, prefetched
 
 
 @dataclass(frozen=True)
 class Stored:
-    path: Path
+    place: Place
     name: str
     dtype: Any
     shape: tuple[int, ...]
@@ -25,38 +28,62 @@ class Stored:
     nbytes: int
     checksum: str
 
-    def mapped(self) -> Any:
-        """The tensor, checked. Its pages are the file's own, so the kernel can take them back at any time."""
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(), skipped + self.nbytes, access=mmap.ACCESS_COPY, offset=self.offset - skipped
-            )
-        data = memoryview(pages)[skipped:]
-        self._require(xxhash.xxh3_64_hexdigest(data))
+    def checked(self, data: memoryview) -> Any:
+        """The tensor over these bytes. If they were harmed on their way here, they are fetched once more."""
+        if xxhash.xxh3_64_hexdigest(data) != self.checksum:
+            if not self.place.path:
+                self.place.read_into(self.offset, data)
+            self._require(xxhash.xxh3_64_hexdigest(data))
         return as_tensor(data, self.dtype, self.shape)
 
-    def check(self) -> None:
+    def check(self, path: Path) -> None:
         """The same check in little memory, for a tensor that is never held whole."""
-        self._require(hash_range(self.path, self.offset, self.nbytes).hexdigest())
+        self._require(hash_range(path, self.offset, self.nbytes).hexdigest())
 
     def _require(self, found: str) -> None:
         if found != self.checksum:
-            raise NeuronLoaderError(f"{self.path}: {self.name} does not match its checksum.", PREPARE_AGAIN)
+            raise NeuronLoaderError(f"{self.place.name}: {self.name} does not match its checksum.", PREPARE_AGAIN)
 
 
-def stored_tensors(folder: Folder, file: str) -> dict[str, Stored]:
-    path, record = folder.path / file, folder.manifest.files[file]
-    place = LocalFile(path)
-    tensors = read_safetensors(place)
-    if checksum(place.read(0, min(tensor.offset for tensor in tensors.values()))) != record.checksum:
-        raise NeuronLoaderError(f"{path}: its header does not match its checksum.", PREPARE_AGAIN)
+def stored_tensors(folder: Folder) -> dict[tuple[str, str], Stored]:
+    """By file and name."""
     return {
-        name: Stored(path, name, getattr(torch, NUMPY[t.dtype].name), t.shape, t.offset, t.nbytes, record.tensors[name])
-        for name, t in tensors.items()
+        (file, name): Stored(
+            it.place,
+            name,
+            getattr(torch, NUMPY[it.dtype].name),
+            it.shape,
+            it.offset,
+            it.nbytes,
+            folder.manifest.files[file].tensors[name],
+        )
+        for file, header in read_headers(folder).items()
+        for name, it in header.items()
     }
+
+
+def read_groups(groups: Sequence[Sequence[Stored]], pace: Pace) -> Generator[list[Any], None, None]:
+    """Each group's tensors in turn, checked. Those that are on no disk are fetched while earlier ones are in use."""
+    spans = [[Span(it.place, it.offset, it.nbytes) for it in group if not it.place.path] for group in groups]
+    with closing(prefetched(spans, AHEAD, pace)) as fetched:
+        for group in groups:
+            yield _checked(group, next(fetched))
 
 
 def as_tensor(buffer: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     """A view that keeps `buffer` alive."""
     return torch.frombuffer(buffer, dtype=dtype).reshape(shape)
+
+
+def _checked(group: Sequence[Stored], fetched: list[memoryview]) -> list[Any]:
+    return [it.checked(_mapped(it.place.path, it) if it.place.path else fetched.pop(0)) for it in group]
+
+
+def _mapped(path: Path, stored: Stored) -> memoryview:
+    """Its pages are the file's own, so the kernel can take them back at any time."""
+    skipped = stored.offset % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), skipped + stored.nbytes, access=mmap.ACCESS_COPY, offset=stored.offset - skipped
+        )
+    return memoryview(pages)[skipped:]

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,16 @@ import torch
 import transformers_neuronx as tnx
 
 from neuron_loader.backends.tnx.blueprint import cache_placeholders, named_placeholders, replace_placeholders
-from neuron_loader.backends.tnx.embedding import DiskEmbedding
+from neuron_loader.backends.tnx.embedding import DiskEmbedding, MemoryEmbedding
 from neuron_loader.backends.tnx.patches import Placeholder
 from neuron_loader.backends.tnx.release_0_10 import as_stored
-from neuron_loader.backends.tnx.tensors import Stored, as_tensor, stored_tensors
+from neuron_loader.backends.tnx.tensors import Stored, as_tensor, read_groups, stored_tensors
 from neuron_loader.errors import MismatchError
-from neuron_loader.events import Event, Progress
+from neuron_loader.events import Progress, counter
 from neuron_loader.families import FAMILIES
 from neuron_loader.plans.outputs import HOST_EMBEDDING
 from neuron_loader.store.manifest import Folder
+from neuron_loader.store.prefetch import Pace
 
 # A folder may hold these for the library's own loader. We let the library make them, for the batch size at hand.
 _SAMPLING = {"logits_indices", "top_k", "top_p", "temperature", "top_p_min_tokens"}
@@ -33,9 +35,6 @@ class Weight:
     def nbytes(self) -> int:
         return sum(stored.nbytes for stored in self.ranks)
 
-    def shards(self) -> list[Any]:
-        return [self.adapt(stored.mapped()) for stored in self.ranks]
-
 
 @dataclass(frozen=True)
 class Binding:
@@ -45,13 +44,12 @@ class Binding:
     host: Mapping[str, Stored]
     """By the parameter's name in the library's `chkpt_model`."""
     token_embedding: str
-    """The one among those that is too large to hold."""
+    """The one among those that is too large to hold in float32."""
 
 
 def match(model: Any, folder: Folder) -> Binding:
     """Account for every tensor that the model needs and every one that the folder has, from headers alone."""
-    files = [name for name, record in folder.manifest.files.items() if record.tensors]
-    unused = {(file, name): stored for file in files for name, stored in stored_tensors(folder, file).items()}
+    unused = stored_tensors(folder)
     tp, family = folder.manifest.settings.tp, FAMILIES[folder.config["model_type"]]
 
     def take(file: str, name: str, shape: Sequence[int], dtype: Any = None) -> Stored:
@@ -84,18 +82,25 @@ def match(model: Any, folder: Folder) -> Binding:
     return Binding(device, host, f"{family.prefix}{family.embedding}.weight")
 
 
-def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
-    """Fill the model. The host holds one tensor, for all ranks, at a time."""
-    for name, stored in binding.host.items():
-        _place_on_host(model, name, stored, on_disk=name == binding.token_embedding)
+def upload(model: Any, binding: Binding, progress: Progress | None, pace: Pace) -> None:
+    """Fill the model. The host holds one tensor, for all ranks, at a time, and whatever is being fetched ahead."""
+    in_memory = dict(binding.host)
+    if (table := binding.host.get(binding.token_embedding)) and table.place.path:
+        _set_module(
+            model, binding.token_embedding, DiskEmbedding(in_memory.pop(binding.token_embedding), table.place.path)
+        )
+    # What stays on the host comes last, so that it is not held beside the largest tensor.
+    groups = [*(weight.ranks for weight in binding.device.values()), *([stored] for stored in in_memory.values())]
+    advance = counter(progress, "Loading", sum(stored.nbytes for group in groups for stored in group))
     tnx.ops.init()
     on_device = {}
-    done, total = 0, sum(weight.nbytes for weight in binding.device.values())
-    for placeholder, weight in binding.device.items():
-        on_device[placeholder] = tnx.ops.parallel_to_nc(weight.shards())
-        done += weight.nbytes
-        if progress:
-            progress(Event("progress", "Loading", done, total))
+    with closing(read_groups(groups, pace)) as tensors:
+        for placeholder, weight in binding.device.items():
+            on_device[placeholder] = tnx.ops.parallel_to_nc(list(map(weight.adapt, next(tensors))))
+            advance(weight.nbytes)
+        for name, stored in in_memory.items():
+            _place_on_host(model, name, *next(tensors), is_table=name == binding.token_embedding)
+            advance(stored.nbytes)
     for placeholder in cache_placeholders(model):
         on_device[placeholder] = tnx.ops.parallel_to_nc([_zeros(placeholder)] * model.config.tp_degree)
     for _, _, placeholder in named_placeholders(model):
@@ -104,14 +109,19 @@ def upload(model: Any, binding: Binding, progress: Progress | None) -> None:
     replace_placeholders(model, on_device.__getitem__)
 
 
-def _place_on_host(model: Any, name: str, stored: Stored, *, on_disk: bool) -> None:
-    parent, module, attribute = name.rsplit(".", 2)
-    owner = model.chkpt_model.get_submodule(parent)
-    if on_disk:
-        setattr(owner, module, DiskEmbedding(stored))
+def _place_on_host(model: Any, name: str, values: Any, *, is_table: bool) -> None:
+    if is_table:
+        _set_module(model, name, MemoryEmbedding(values))
     else:
-        values = stored.mapped().to(torch.float32, copy=True)
-        setattr(getattr(owner, module), attribute, torch.nn.Parameter(values, requires_grad=False))
+        module, _, attribute = name.rpartition(".")
+        parameter = torch.nn.Parameter(values.to(torch.float32, copy=True), requires_grad=False)
+        setattr(model.chkpt_model.get_submodule(module), attribute, parameter)
+
+
+def _set_module(model: Any, parameter: str, module: Any) -> None:
+    """Put `module` in the place of the one that has this parameter."""
+    parent, name, _ = parameter.rsplit(".", 2)
+    setattr(model.chkpt_model.get_submodule(parent), name, module)
 
 
 def _zeros(placeholder: Placeholder) -> Any:
@@ -122,6 +132,6 @@ def _zeros(placeholder: Placeholder) -> Any:
 
 def _mismatch(folder: Folder, what: str) -> MismatchError:
     return MismatchError(
-        f"{folder.path} does not fit the model that transformers-neuronx {tnx.__version__} builds, which {what}.",
+        f"{folder.name} does not fit the model that transformers-neuronx {tnx.__version__} builds, which {what}.",
         "Folders follow the layout of 0.13. Upgrade the library, or prepare with other options.",
     )

@@ -26,4 +26,4 @@ def command(output: Output, path: str, **options: Any) -> None:
     compiled = compile(path, progress=output.progress, **given(options))
     cached = sum(graph.cached for graph in compiled.graphs)
     output.say(f"{len(compiled.graphs) - cached} compiled, {cached} already there.")
-    output.result(compiled.to_json(), str(compiled.path))
+    output.result(compiled.to_json(), compiled.url or str(compiled.path))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -52,7 +53,7 @@ def _next_commands(prepared: Prepared, options: dict[str, Any]) -> list[str]:
     path = str(prepared.path)
     commands = []
     if prepared.graphs is None:
-        if prepared.settings.ranks is None and (prepared.path / "tokenizer.json").is_file():
+        if prepared.settings.ranks is None and Path(path, "tokenizer.json").is_file():
             commands.append(["neuron-prep", "generate", path, "--prompt", "The capital of France is"])
         commands.append(["neuron-prep", "compile", path, *to_flags(in_groups(options, "graphs"))])
     if prepared.settings.vllm:

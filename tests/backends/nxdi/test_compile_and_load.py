@@ -31,6 +31,11 @@ model = neuron_loader.load(sys.argv[1], cached_only=True)
 logits = model(torch.tensor([[1, 2, 3]]), position_ids=torch.arange(3)[None]).logits
 print(type(model).__name__, model.neuron_config.seq_len, logits.argmax().item())
 """
+LOAD_ONE_RANK = """
+import sys, neuron_loader.backends
+neuron_loader.backends.open_model = str  # the double's device runs only a whole model
+neuron_loader.load(sys.argv[1], ranks="1")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +166,7 @@ def test_rank_files_that_do_not_fit_the_model_are_refused(tmp_path):
         (without_norm, "the model takes nothing"),
     ):
         with pytest.raises(MismatchError, match=message):
-            check_rank_files(path, settings, wrong)
+            check_rank_files(folder, settings, wrong)
 
     (path / "weights").unlink()
     (path / "weights").symlink_to(prepared(tmp_path / "other", tp=4) / "weights")
@@ -181,3 +186,23 @@ def test_a_hosts_share_of_ranks(tmp_path):
     assert (keywords["tp_degree"], keywords["start_rank_id"], keywords["local_ranks_size"]) == (4, 2, 2)
     with pytest.raises(InputError, match="--ranks has gaps"):
         keywords_for(folder.manifest.storage, replace(folder.manifest.settings, ranks=(0, 2)))
+
+
+def test_a_folder_in_s3_is_compiled_without_its_weights_and_each_host_fetches_its_own(bucket, tmp_path, monkeypatch):
+    def fetched():
+        return sorted(path.name[:3] for path in (tmp_path / "host").rglob("mirrors/*/weights/*.safetensors"))
+
+    source, url = tiny_llama(tmp_path / "source"), f"{bucket}/model"
+    options = {"layout": "nxdi", "for_vllm": "none", "tp": 2}
+    graphs = neuron_loader.prepare(source, out=url, compile="require", **options).graphs
+    assert graphs.url.startswith(f"{url}/graphs/")
+    model = open_model(neuron_loader.prepare(source, compile="skip", **options))
+    token = model.feed([1, 2, 3], model.new_cache())[-1].argmax()
+
+    monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "host"))
+    assert subprocess.check_output([sys.executable, "-c", LOAD, url], text=True).split()[-1] == str(token)
+    assert fetched() == ["tp0", "tp1"]
+
+    shutil.rmtree(tmp_path / "host")
+    subprocess.check_call([sys.executable, "-c", LOAD_ONE_RANK, url])
+    assert fetched() == ["tp1"]

@@ -1,0 +1,225 @@
+"""A prepared folder that is used where it lies: under a prefix in S3, or in a store of either kind."""
+
+import json
+import shutil
+
+import pytest
+
+pytest.importorskip("boto3")
+
+from botocore.exceptions import ClientError, ConnectionClosedError
+
+import neuron_loader
+from benchmarks.measure import cached_bytes
+from neuron_loader import InputError, NeuronLoaderError, ResourceError, VerificationError
+from neuron_loader.checkpoint import remote
+from neuron_loader.checkpoint.types import Place
+from neuron_loader.store import mirror, prefetch
+from neuron_loader.store.mirror import fetch_weights, open_anywhere
+from neuron_loader.store.prefetch import Pace, Span, prefetched
+from neuron_loader.store.sending import send_sets
+from neuron_loader.vllm.remote_models import local_model
+from tests.reference.models import tiny_llama
+from tests.store.stocking import flip, graph
+from tests.support.checkpoints import prepare, save, weights
+from tests.support.s3 import WRITES, Prefix, bytes_fetched, intercepted
+
+RANK = "weights/tp{}_sharded_checkpoint.safetensors".format
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save(tmp_path / "source")
+
+
+@pytest.fixture
+def in_s3(bucket, source):
+    return Prefix(prepare(source, out=f"{bucket}/model", tp=2, layout="nxdi").path)
+
+
+@pytest.fixture(params=["prefix", "bucket", "directory"])
+def keep(request, other_machine):
+    """Prepares a model into S3 or pushes it to a store, moves to another machine, and gives the folder's address."""
+
+    def keep(source, **options):
+        if request.param == "prefix":
+            url = prepare(source, out=f"{request.getfixturevalue('bucket')}/model", **options).path
+        else:
+            store = f"{request.getfixturevalue(request.param)}/store"
+            prepare(source, **options)
+            url = f"{store}/{neuron_loader.push_cache(store).copied[0]}"
+        other_machine()
+        return url
+
+    return keep
+
+
+def test_verify_and_plan_keep_no_weights(keep, source, tmp_path):
+    url = keep(source, tp=2)
+    verified = neuron_loader.verify(url, source)
+    assert (verified.ok, verified.path, verified.files) == (True, url, 5)
+    with pytest.raises(VerificationError, match="was not made from"):
+        neuron_loader.verify(url, save(tmp_path / "other model", tensors=weights(salt="other")))
+    forecast, local = (neuron_loader.plan(it) for it in (url, prepare(source, out=tmp_path / "local", tp=2)))
+    assert (forecast.model, forecast.weight_bytes, forecast.sets) == (url, local.weight_bytes, ())
+    assert not list((tmp_path / "other").rglob("*.safetensors"))
+
+
+def test_generate_gives_what_a_local_folder_does(keep, tmp_path):
+    source = tiny_llama(tmp_path / "source")
+    (source / "tokenizer.json").write_text(json.dumps(WORDS))
+    url, local = keep(source, tp=2), prepare(source, out=tmp_path / "local", tp=2)
+    ours, expected = (neuron_loader.generate(it, "a b", max_new_tokens=3) for it in (url, local))
+    assert ours == expected and ours.token_ids
+
+
+WORDS = {
+    "model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"},
+    "pre_tokenizer": {"type": "Whitespace"},
+}
+
+
+def test_a_set_that_is_compiled_in_a_mirror_reaches_other_machines(keep, source, tmp_path):
+    url = keep(source, tp=2)
+    folder = open_anywhere(url, None)
+    entry = graph("set", root=folder.path / "graphs", facts={"settings": folder.manifest.settings.to_json()})
+    expected = (entry.path / "graph.bin").read_bytes()
+    send_sets(folder, None)
+    with intercepted() as seen:
+        send_sets(folder, None)
+    assert not WRITES & {operation for operation, _ in seen}
+
+    shutil.rmtree(tmp_path / "other")
+    assert [each.path for each in neuron_loader.plan(url).sets] == [f"{url}/graphs/{entry.path.name}"]
+    assert not entry.path.exists(), "planning fetches no graph"
+    assert open_anywhere(url, None).path == folder.path and (entry.path / "graph.bin").read_bytes() == expected
+
+
+def test_a_damaged_set_is_named_passed_over_and_mended(in_s3, other_machine):
+    folder = open_anywhere(in_s3.url, None)
+    key = graph("set", root=folder.path / "graphs").path.name
+    send_sets(folder, None)
+    in_s3.flip(f"graphs/{key}/graph.bin")
+    with pytest.raises(VerificationError, match=f"graphs/{key}/graph.bin: does not match"):
+        neuron_loader.verify(in_s3.url)
+    other_machine()
+    events = []
+    assert not (open_anywhere(in_s3.url, events.append).path / "graphs" / key).exists()
+    assert any("Passing over set" in event.message for event in events)
+    send_sets(folder, None)
+    assert neuron_loader.verify(in_s3.url).ok
+
+
+@pytest.mark.parametrize(("tp", "is_kept"), [(2, True), (4, False)])
+def test_a_replacement_keeps_the_sets_that_still_fit(in_s3, tmp_path, tp, is_kept):
+    folder = open_anywhere(in_s3.url, None)
+    key = graph("set", root=folder.path / "graphs").path.name
+    send_sets(folder, None)
+    prepare(save(tmp_path / "tuned", tensors=weights(salt="tuned")), out=in_s3.url, tp=tp, layout="nxdi")
+    assert (f"graphs/{key}/graph.bin" in in_s3.names()) == is_kept and neuron_loader.verify(in_s3.url).ok
+    with pytest.raises(NeuronLoaderError, match="has been replaced since"):
+        fetch_weights(open_anywhere(folder.path, None), [RANK(0)], None)
+
+
+@pytest.mark.parametrize(("offset", "fault"), [(-1, r"tensor \S+ does not match"), (20, "has a damaged header")])
+def test_damage_is_named_and_never_reaches_the_cache(in_s3, private_cache, offset, fault):
+    in_s3.flip(RANK(1), offset)
+    with pytest.raises(VerificationError, match=f"{RANK(1)}: {fault}"):
+        neuron_loader.verify(in_s3.url)
+    with pytest.raises(NeuronLoaderError, match=f"{in_s3.url} is damaged: {RANK(1)}: {fault}"):
+        fetch_weights(open_anywhere(in_s3.url, None), [RANK(1)], None)
+    assert not list(private_cache.rglob("*.safetensors"))
+
+
+def test_a_host_fetches_its_own_files_once_and_again_only_if_they_are_harmed(in_s3):
+    folder, events = open_anywhere(in_s3.url, None), []
+    with intercepted() as seen:
+        fetch_weights(folder, [RANK(1)], events.append)
+    assert list(bytes_fetched(seen)) == [RANK(1).removeprefix("weights/")]
+    assert "/s. The " in events[-1].message and "set that rate" in events[-1].message
+    with intercepted() as seen:
+        fetch_weights(open_anywhere(folder.path, None), [RANK(1)], None)
+    assert not seen
+    flip(folder.path / RANK(1))
+    fetch_weights(open_anywhere(folder.path, None), [RANK(1)], None)
+    assert (folder.path / RANK(1)).read_bytes() == in_s3.read(RANK(1))
+
+
+@pytest.mark.skipif(not shutil.which("fincore"), reason="needs fincore")
+@pytest.mark.parametrize("has_room", [True, False])
+def test_fetched_files_stay_in_the_page_cache_if_there_is_room(in_s3, monkeypatch, has_room):
+    monkeypatch.setattr(mirror, "available_memory", lambda: has_room << 40)
+    fetch_weights(folder := open_anywhere(in_s3.url, None), [RANK(0)], None)
+    assert bool(cached_bytes(folder.path)) == has_room
+
+
+def test_a_disk_that_is_too_small_is_refused_first(in_s3, monkeypatch):
+    monkeypatch.setattr(mirror, "free_disk", lambda path: 10)
+    with pytest.raises(ResourceError, match="cache prune"):
+        fetch_weights(open_anywhere(in_s3.url, None), [RANK(0)], None)
+
+
+@pytest.mark.parametrize("fault", ["503", "closed", "flipped"])
+def test_a_passing_fault_in_every_object_is_outlived(in_s3, other_machine, monkeypatch, fault):
+    other_machine()
+    monkeypatch.setattr(remote, "FIRST_DELAY", 0.01)
+    failed = set()
+
+    def fail_once(operation, fields, send):
+        if operation != "GetObject" or (which := (fields["Key"], fields["Range"])) in failed:
+            return send()
+        failed.add(which)
+        if fault == "503":
+            raise ClientError({"Error": {"Code": "SlowDown"}, "ResponseMetadata": {"HTTPStatusCode": 503}}, operation)
+        if fault == "closed":
+            raise ConnectionClosedError(endpoint_url="")
+        reply = send()
+        data = reply["Body"].read()
+        reply["Body"].iter_chunks = lambda size: iter([data[:-1] + bytes([data[-1] ^ 1])])
+        return reply
+
+    with intercepted(fail_once):
+        fetch_weights(folder := open_anywhere(in_s3.url, None), [RANK(0)], None)
+    assert len(failed) == 3 and (folder.path / RANK(0)).read_bytes() == in_s3.read(RANK(0))
+
+
+def test_a_mirror_is_listed_and_pruned_but_not_pushed(in_s3, directory):
+    fetch_weights(folder := open_anywhere(in_s3.url, None), [RANK(0)], None)
+    assert [item.path for item in neuron_loader.list_cache().items if item.kind == "mirror"] == [str(folder.path)]
+    with pytest.raises(InputError, match="nothing to copy"):
+        neuron_loader.push_cache(directory)
+    neuron_loader.prune_cache(max_size=0)
+    assert not folder.path.exists() and neuron_loader.verify(in_s3.url).ok
+
+
+def test_what_is_no_prepared_folder_is_told_apart(bucket, source):
+    prepare(source, tp=2)
+    name = neuron_loader.push_cache(f"{bucket}/store").copied[0]
+    with pytest.raises(InputError, match=f"is a store, not a prepared folder.\nGive one .*\n  {bucket}/store/{name}"):
+        neuron_loader.verify(f"{bucket}/store")
+    with pytest.raises(InputError, match=r"is not a prepared folder: it has no neuron_loader\.json"):
+        neuron_loader.compile(f"{bucket}/nothing")
+    assert local_model(f"{bucket}/nothing", None) == f"{bucket}/nothing"
+    [item] = neuron_loader.list_cache(store=f"{bucket}/store").items
+    assert neuron_loader.verify(item.path).ok
+
+
+class Recording(Place):
+    size = 1000
+
+    def __init__(self):
+        self.asked = 0
+
+    def stream(self, offset, size, cancelled=None):
+        self.asked = max(self.asked, offset + size)
+        yield bytes(at % 251 for at in range(offset, offset + size))
+
+
+def test_prefetching_stays_within_its_allowance_and_reuses_no_buffer(monkeypatch):
+    monkeypatch.setattr(prefetch, "CHUNK", 10)
+    place, sizes, kept = Recording(), [25, 0, 100, 5, 5, 40], []
+    groups = [[Span(place, sum(sizes[:index]), size)] for index, size in enumerate(sizes)]
+    for [span], [data] in zip(groups, prefetched(groups, 30, Pace()), strict=True):
+        assert place.asked <= span.offset + span.size + 30
+        kept.append(data)
+    assert b"".join(kept) == bytes(at % 251 for at in range(sum(sizes)))

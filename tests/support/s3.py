@@ -1,0 +1,90 @@
+"""Looks into a bucket on the local server, and meddles with what our S3 clients send and receive."""
+
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+from botocore.client import BaseClient
+
+from neuron_loader.checkpoint import s3
+
+_CALL = BaseClient._make_api_call
+WRITES = {"PutObject", "UploadPart", "CreateMultipartUpload", "CompleteMultipartUpload", "CopyObject", "DeleteObject"}
+
+
+class Prefix:
+    def __init__(self, url):
+        self.url, self._client = url, s3.client()
+        self._bucket, self._prefix = s3.split_url(url)
+
+    def _ask(self, operation, **fields):
+        return _CALL(self._client, operation, {"Bucket": self._bucket, **fields})
+
+    def names(self):
+        listed = self._ask("ListObjectsV2", Prefix=f"{self._prefix}/").get("Contents", ())
+        return [item["Key"].removeprefix(f"{self._prefix}/") for item in listed]
+
+    def contents(self):
+        """As `tests.support.checkpoints.contents` gives them for a local folder."""
+        return {name: self.read(name) for name in self.names() if name != "neuron_loader.json"}
+
+    def uploads(self):
+        return self._ask("ListMultipartUploads").get("Uploads", [])
+
+    def read(self, name):
+        return self._ask("GetObject", Key=f"{self._prefix}/{name}")["Body"].read()
+
+    def write(self, name, data):
+        self._ask("PutObject", Key=f"{self._prefix}/{name}", Body=data)
+
+    def remove(self, name):
+        self._ask("DeleteObject", Key=f"{self._prefix}/{name}")
+
+    def flip(self, name, offset=-1):
+        data = bytearray(self.read(name))
+        data[offset] ^= 1
+        self.write(name, bytes(data))
+
+
+@contextmanager
+def intercepted(meddle=lambda operation, fields, send: send()):
+    """Yields a list that gains the operation and fields of each request. `meddle` may send it, or not."""
+    seen = []
+
+    def call(client, operation, fields):
+        seen.append((operation, fields))
+        return meddle(operation, fields, lambda: _CALL(client, operation, fields))
+
+    with mock.patch.object(BaseClient, "_make_api_call", call):
+        yield seen
+
+
+class Killed(BaseException):
+    """Nothing that the process does afterwards reaches S3."""
+
+
+@contextmanager
+def killed_before(fatal, ending="", count=1):
+    """Cut the process off from S3 as it is about to make, for the nth time, this request for such a name."""
+    lock = threading.Lock()
+
+    def meddle(operation, fields, send):
+        nonlocal count
+        with lock:
+            count -= operation == fatal and fields["Key"].endswith(ending)
+            if count <= 0:
+                raise Killed
+            return send()
+
+    with intercepted(meddle):
+        yield
+
+
+def bytes_fetched(seen, ending=".safetensors"):
+    """How much was asked for of each object whose name has this ending."""
+    asked = {}
+    for operation, fields in seen:
+        if operation == "GetObject" and fields["Key"].endswith(ending):
+            first, last = map(int, fields["Range"].removeprefix("bytes=").split("-"))
+            asked[name] = asked.get(name := fields["Key"].rpartition("/")[2], 0) + last - first + 1
+    return asked
