@@ -1,7 +1,7 @@
 """A request with every choice made, and the values that each choice can have."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 LAYOUTS = ("tnx", "nxdi", "optimum")
@@ -54,6 +54,12 @@ class Settings:
     """Of the draft model for speculative decoding, as the library is given it."""
     own_keywords: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
     """The part of `neuron_config` that the user gave, or None if that is not known. It is in no key."""
+
+    def with_default_keywords(self, keywords: Mapping[str, Any]) -> "Settings":
+        """With those of `keywords` that were not given, as if the user had given them."""
+        added = {name: value for name, value in keywords.items() if self.neuron_config.get(name) is None}
+        own = None if self.own_keywords is None else {**self.own_keywords, **added}
+        return replace(self, neuron_config={**self.neuron_config, **added}, own_keywords=own)
 
     def to_json(self) -> dict[str, Any]:
         """What is stored, and hashed into the names of sets of graphs."""

@@ -89,7 +89,7 @@ class Backend(ABC):
                 f"Set --max-model-len {limits[field]} or less.",
             )
 
-    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+    def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With whatever the library would take from its own defaults and from the environment."""
         return settings
 
@@ -105,6 +105,10 @@ class Backend(ABC):
     def deciding_release(self, model: Architecture, settings: Settings) -> str | None:
         """The release that these weights are for, or None if all take the same. `settings` may propose one."""
         return None
+
+    def longest_sequence(self, model: Architecture) -> int | None:
+        """The most that --max-model-len is ever chosen to be."""
+        return model.max_positions
 
     def kv_cache(self, model: Architecture, settings: Settings) -> KvCache:
         return KvCache(settings.max_num_seqs, settings.max_model_len)

@@ -64,10 +64,11 @@ def largest_shapes(architecture: Architecture, plan: OnDevice, settings: Setting
     tokens = room // kv_bytes_per_token(architecture, settings)
     cache = _kv_cache(architecture, settings)
     each, length = settings.max_model_len if cache.paged else cache.length, tokens // settings.max_num_seqs
+    longest = backends.BACKENDS[settings.layout].longest_sequence(architecture)
     if cache.window and length >= cache.window:  # a longer sequence takes no more
-        length = architecture.max_positions or length
-    if architecture.max_positions and length >= architecture.max_positions:
-        length = architecture.max_positions
+        length = longest or length
+    if longest and length >= longest:
+        length = longest
     elif length > 128:
         length -= length % 128  # buckets come in such steps
     return Shapes(tokens // each, length, tokens)

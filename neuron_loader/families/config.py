@@ -37,6 +37,8 @@ def normalise(raw: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in FAMILIES:
         return config
     family = FAMILIES[kind]
+    if family.local_theta_field:
+        _respell_local_rope(config, family.local_theta_field, name)
     _respell_rope(config, name)
     for synonym in family.synonyms.keys() & config.keys():
         config.setdefault(family.synonyms[synonym], config.pop(synonym))
@@ -48,6 +50,15 @@ def normalise(raw: Mapping[str, Any], name: str) -> dict[str, Any]:
     if family.rotary and "num_attention_heads" in given:
         given.setdefault("num_key_value_heads", given["num_attention_heads"])
     return {**family.defaults, **given}
+
+
+def _respell_local_rope(config: dict[str, Any], theta_field: str, name: str) -> None:
+    """transformers 5 gives rope_parameters by layer type. Only the global layers' stay there."""
+    match config.get("rope_parameters"):
+        case {"sliding_attention": dict(local), "full_attention": dict(rest)}:
+            if local.get("rope_type", "default") != "default":
+                raise UnsupportedError(f"{name}: the local layers' RoPE is scaled.", "Use a model where it is not.")
+            config |= {"rope_parameters": rest} | ({theta_field: local["rope_theta"]} if "rope_theta" in local else {})
 
 
 def _respell_rope(config: dict[str, Any], name: str) -> None:
@@ -103,6 +114,11 @@ class Architecture:
     tied: bool
     sliding_window: int | None = None
     """Where it applies to every layer."""
+    score_scale: float | None = None
+    """Of attention scores, in a family that has a field for it."""
+    local_layers: tuple[int, ...] = ()
+    """Those that see `local_window` tokens, although the others see all."""
+    local_window: int = 0
     unrotated_layers: tuple[int, ...] = ()
     dense_layers: tuple[int, ...] = ()
     """Those that have one MLP, `dense_mlp` wide, although the others have experts."""
@@ -138,6 +154,7 @@ class Architecture:
             raise InputError(f"{name}: the {heads} attention heads do not divide hidden_size ({hidden}).", _MEND)
         try:
             unrotated, dense = family.unrotated_layers(config, layers), family.dense_layers(config, layers)
+            local = family.local_layers(config, layers)
         except ValueError as error:
             raise InputError(f"{name}: {error}.", _MEND) from error
         return cls(
@@ -153,6 +170,9 @@ class Architecture:
             max_positions=None if family.alibi else count("max_position_embeddings", "n_positions"),
             tied=config.get("tie_word_embeddings", family.defaults["tie_word_embeddings"]),
             sliding_window=(config.get("sliding_window") or None) if family.windowed else None,
+            score_scale=family.scales({**family.defaults, **config}).scores,
+            local_layers=tuple(local),
+            local_window=count("sliding_window") if family.local_theta_field else 0,
             unrotated_layers=tuple(unrotated),
             dense_layers=tuple(dense),
             dense_mlp=count("intermediate_size") if dense else 0,

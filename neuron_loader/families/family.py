@@ -37,6 +37,8 @@ class Family:
     experts_field: str | None = None
     activation_field: str = "hidden_act"
     epsilon_field: str | None = "rms_norm_eps"
+    local_theta_field: str | None = None
+    """In place of `rope_theta` in its `local_layers`, which `rope_scaling` leaves alone."""
 
     # Its modules, less `.weight` and `.bias`. Those after `layer` lie inside a layer.
     prefix: str
@@ -56,6 +58,8 @@ class Family:
     mlp_in: tuple[str, ...]
     """Gate and up, or one matrix: that of an ungated MLP, or gate above up if `mlp_packed`."""
     mlp_out: str
+    branch_norms: tuple[str, ...] = ()
+    """Of what attention and the MLP give, before that joins the residual stream."""
 
     # Its traits.
     qkv_packing: Literal["in turn", "by head", None] = None
@@ -65,12 +69,16 @@ class Family:
     inputs_first: bool = False
     """Matrices are stored as [in, out]."""
     unused_positions: int = 0
+    norm_offset: float = 0.0
+    """Added to each norm's weight when it is used."""
     alibi: bool = False
     windowed: bool = False
     """Whether `sliding_window` applies to every layer, with no other field to turn it on."""
     scales: Callable[[Mapping[str, Any]], Scales] = lambda config: Scales()
     unrotated_layers: ChooseLayers = lambda config, layers: ()
     """Those without a rotary embedding."""
+    local_layers: ChooseLayers = lambda config, layers: ()
+    """Those that `sliding_window` applies to, in a family that is not `windowed`."""
     dense_layers: ChooseLayers = lambda config, layers: ()
     """Those that have Llama's MLP in place of experts."""
 

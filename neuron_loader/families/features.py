@@ -47,7 +47,8 @@ def doubts(config: Mapping[str, Any]) -> Iterator[str]:
     """Fields that transformers' own class ignores, as we do, although the model's author may not have meant it to."""
     name = config["model_type"]
     family = FAMILIES[name]
-    if config.get("sliding_window") and not family.windowed and "use_sliding_window" not in family.switches:
+    has_windows = family.windowed or family.local_theta_field or "use_sliding_window" in family.switches
+    if config.get("sliding_window") and not has_windows:
         yield f"config.json has a sliding_window, which a {name} model does not use. Every token sees all before it."
     own_code = config["auto_map"].get("AutoModelForCausalLM") if isinstance(config.get("auto_map"), dict) else None
     if own_code and not str(own_code).endswith(f".{family.model_class}"):
@@ -71,6 +72,8 @@ def _candidates(config: Mapping[str, Any]) -> Iterator[Feature]:
         yield Feature("rope_scaling", kind, ("default",), (model.max_positions or 0) if kind == "dynamic" else 0)
     if family.windowed and window:
         yield Feature("sliding_window", window, (None,), window)
+    if family.local_theta_field:  # its layer_types are in `local_layers`
+        return
     usual = "sliding_attention" if family.windowed and window else "full_attention"
     if others := [kind for kind in config.get("layer_types") or () if kind != usual]:
         by_window = set(others) <= {"sliding_attention", "full_attention"}

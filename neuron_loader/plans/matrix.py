@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from neuron_loader.checkpoint.computed.place import as_row
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.errors import NeuronLoaderError
 
@@ -127,7 +128,7 @@ class Matrix:
     def of(cls, tensor: SourceTensor) -> "Matrix":
         """A matrix as it is, and a vector as a column. Every block's rows then lie in the order of the file."""
         if len(tensor.shape) == 1:
-            row = replace(tensor, shape=(1, *tensor.shape), strides=(0, *tensor.strides))
+            row = as_row(tensor)
             return cls.whole(row, *row.shape).T
         if tensor.strides[0] < tensor.strides[1]:
             return cls.of(tensor.T).T

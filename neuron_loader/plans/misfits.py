@@ -111,6 +111,7 @@ def _weights_of_layers(checkpoint: Checkpoint) -> Iterator[str]:
     model = checkpoint.architecture
     family = FAMILIES[model.family]
     shared = family.attention_norm, *family.qkv, *family.head_norms, family.attention_out, family.mlp_norm
+    shared += family.branch_norms
     for layer in map(family.layer.format, range(model.layers)):
         yield from (f"{layer}{module}.weight" for module in (*shared, family.router) if module)
         for expert in range(model.experts or 1):

@@ -61,6 +61,7 @@ class Layer:
     mlp_in: Sequence[Sequence[Module]]
     """For each expert, its input matrices. A dense model has one expert."""
     mlp_out: Sequence[Module]
+    branch_norms: Sequence[Module]
 
     def attention_with(self, heads: Heads, head_dim: int) -> tuple[list[Module], Module]:
         """Q, K and V, and the output matrix, with their heads rearranged."""
@@ -110,6 +111,7 @@ class Reader:
                 for expert in range(experts or 1)
             ],
             mlp_out=[down(expert) for expert in range(experts or 1)],
+            branch_norms=[self.norm(at + name) for name in family.branch_norms],
         )
 
     def norm(self, name: str, size: int | None = None) -> Module:

@@ -29,10 +29,18 @@ class DecoderLayer:
     mlps: Sequence[tuple[Norm, Callable[[Floats], Floats]]]
     """For each rank, its copy of the norm and its share of the MLP."""
     branch_scale: float = 1.0
+    after_attention: Sequence[Norm] = ()
+    """Each rank's copy of a norm, if there is one."""
+    after_mlp: Sequence[Norm] = ()
 
     def __call__(self, x: Floats, history: History, start: int) -> Floats:
-        x = x + self.branch_scale * self.attention(x, history, start)
-        return x + self.branch_scale * total(mlp(norm(x)) for norm, mlp in self.mlps)
+        x = x + self.branch_scale * _normed(self.attention(x, history, start), self.after_attention)
+        return x + self.branch_scale * _normed(total(mlp(norm(x)) for norm, mlp in self.mlps), self.after_mlp)
+
+
+def _normed(x: Floats, copies: Sequence[Norm]) -> Floats:
+    """The mean over the ranks' copies, so that a fault in any of them shows."""
+    return total(norm(x) for norm in copies) / np.float32(len(copies)) if copies else x
 
 
 @dataclass(frozen=True)

@@ -56,16 +56,18 @@ def total(parts: Iterable[Floats]) -> Floats:
 
 @dataclass(frozen=True)
 class Norm:
-    """DecoderLayer norm if it has a bias, and RMS norm otherwise."""
+    """Layer norm if it has a bias, and RMS norm otherwise."""
 
     weight: DiskTensor
     epsilon: float
     bias: DiskTensor | None = None
+    offset: float = 0.0
 
     def __call__(self, x: Floats) -> Floats:
         if self.bias:
             x = x - x.mean(axis=-1, keepdims=True)
-        y: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + self.epsilon) * self.weight.read()
+        y: Floats = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        y *= self.weight.read() + self.offset
         return y + self.bias.read() if self.bias else y
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,17 @@ class Recipe:
     experts_per_token: int
     dense_layers: Container[int]
     unrotated_layers: Container[int]
+    local_layers: Container[int]
+    local_frequencies: Floats | None
+    local_window: int
     scales: Scales
+    norm_offset: float
+
+    def view_of(self, layer: int) -> tuple[Floats | None, int | None]:
+        """The layer's rotary frequencies and window."""
+        if layer in self.local_layers:
+            return self.local_frequencies, self.local_window
+        return None if layer in self.unrotated_layers else self.frequencies, self.window
 
     @classmethod
     def of(cls, folder: Folder) -> "Recipe":
@@ -51,6 +62,7 @@ class Recipe:
             raise _beyond(folder, f"a model with {features[0]}")
         if (activation := config[family.activation_field]) not in _ACTIVATIONS:
             raise _beyond(folder, f"the activation {activation}")
+        local = family.local_theta_field
         return cls(
             family=family,
             hidden=shape.hidden,
@@ -60,23 +72,29 @@ class Recipe:
             max_positions=min([shape.max_positions, *config.get(EXACT_UP_TO, {}).values()]),
             epsilon=config[family.epsilon_field],
             activation=_ACTIVATIONS[activation],
-            frequencies=_frequencies(folder, shape.head_dim) if family.rotary else None,
+            frequencies=_scaled(_frequencies(config["rope_theta"], shape.head_dim), config) if family.rotary else None,
             window=config.get("sliding_window") if family.windowed else None,
             experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
             dense_layers=shape.dense_layers,
             unrotated_layers=shape.unrotated_layers,
+            local_layers=shape.local_layers,
+            local_frequencies=_frequencies(config[local], shape.head_dim) if local else None,
+            local_window=shape.local_window,
             scales=family.scales(config),
+            norm_offset=family.norm_offset,
         )
 
 
-def _frequencies(folder: Folder, head_dim: int) -> Floats:
+def _frequencies(theta: float, head_dim: int) -> Floats:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies = (1 / np.float32(folder.config["rope_theta"]) ** exponents).astype(np.float32)
-    if not (scaling := folder.config.get("rope_scaling")):
+    return np.asarray(1 / np.float32(theta) ** exponents, np.float32)
+
+
+def _scaled(frequencies: Floats, config: Mapping[str, Any]) -> Floats:
+    if not (scaling := config.get("rope_scaling")):
         return frequencies
-    if scaling["rope_type"] == "linear":
-        return np.asarray(frequencies / scaling["factor"], np.float32)
-    return _llama3(frequencies, scaling)
+    is_linear = scaling["rope_type"] == "linear"
+    return frequencies / np.float32(scaling["factor"]) if is_linear else _llama3(frequencies, scaling)
 
 
 def _llama3(frequencies: Floats, scaling: Mapping[str, float]) -> Floats:

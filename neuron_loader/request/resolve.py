@@ -60,11 +60,14 @@ def resolve_for(host: Surroundings, checkpoint: Checkpoint, options: Mapping[str
         vllm = None
     if vllm:
         remarks.append(Event("note", f"Taking the options of vLLM {vllm}."))
+    longest = BACKENDS[layout].longest_sequence(model)
+    if longest != model.max_positions:
+        remarks.append(Event("note", f"{BACKENDS[layout].library} is exact for this model up to {longest} tokens."))
     base = Settings(
         layout=layout,
         tp=defaults.DEFAULT_TP,
         dtype=_own_dtype(checkpoint),
-        max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, model.max_positions or defaults.DEFAULT_MAX_MODEL_LEN),
+        max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, longest or defaults.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=defaults.DEFAULT_VLLM_MAX_NUM_SEQS if vllm else defaults.DEFAULT_MAX_NUM_SEQS,
         for_library=host.releases.get(layout),
         draft_config=BACKENDS[layout].draft_config(checkpoint.draft) if checkpoint.draft else None,
@@ -156,7 +159,8 @@ def _on_top(base: Settings, given: Mapping[str, Any], model: Architecture, envir
     _require_in_range(settings, model)
     if settings.ranks == tuple(range(settings.tp)):
         settings = replace(settings, ranks=None)
-    return backend.completed(replace(settings, for_library=backend.deciding_release(model, settings)), environ)
+    settings = replace(settings, for_library=backend.deciding_release(model, settings))
+    return backend.completed(model, settings, environ)
 
 
 def _with_fields(base: Settings, given: Mapping[str, Any], implied: Mapping[str, Any]) -> Settings:
@@ -199,7 +203,8 @@ def _require_in_range(settings: Settings, model: Architecture) -> None:
 
 def _choose_layout(checkpoint: Checkpoint, vllm: str | None, host: Surroundings) -> tuple[str, str]:
     """The layout, and a sentence on why."""
-    able = [backend.name for backend in able_backends(checkpoint.config)] or list(BACKENDS)
+    knowing = [name for name, backend in BACKENDS.items() if checkpoint.architecture.family in backend.families]
+    able = [backend.name for backend in able_backends(checkpoint.config)] or knowing  # which can best say why not
     if checkpoint.draft and (drafting := [name for name in able if BACKENDS[name].takes_drafts]):
         return drafting[0], f"Layout {drafting[0]} ({BACKENDS[drafting[0]].library}), because it takes a --draft."
     installed = next((name for name in host.layouts if name in able), None)

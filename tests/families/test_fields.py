@@ -18,7 +18,7 @@ from tests.support.checkpoints import CONFIG, prepare, save
 # These decide shapes, which every tensor is checked against, or are numbers that every library reads.
 HONOURED = """vocab_size hidden_size n_embd num_hidden_layers n_layer num_attention_heads n_head num_key_value_heads
     intermediate_size max_position_embeddings n_positions tie_word_embeddings rope_theta rms_norm_eps
-    num_experts_per_tok"""
+    num_experts_per_tok query_pre_attn_scalar rope_local_base_freq"""
 # `features` looks at these for every family.
 FEATURES = "head_dim word_embed_proj_dim rope_scaling rope_parameters sliding_window layer_types"
 HARMLESS = {
@@ -26,6 +26,7 @@ HARMLESS = {
     "chooses what is returned": r"output_\w+|use_cache|(use_)?return_dict|(pad|bos|eos)_token_id",
     "the same sum in another order": r"_attn_implementation|pretraining_tp|slow_but_exact|reorder_and_upcast_attn",
     "belongs to a head that is refused by its tensors": r"summary_\w+|num_labels|problem_type",
+    "of the wrapper that takes images": r"(text|vision)_config|image_token_id|mm_tokens_per_image",
     "read only when a feature is on": r"max_window_layers|original_max_position_embeddings",
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}

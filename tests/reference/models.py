@@ -12,6 +12,7 @@ WORDS = "abcdefghijklmnop"
 
 _SMALL = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 6, "num_key_value_heads": 2}
 _SIZES = {
+    "gemma3_text": {**_SMALL, "head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 7},
     "gpt2": {"n_embd": 48, "n_head": 6},
     "mixtral": {**_SMALL, "num_local_experts": 4},
     "phi3": {**_SMALL, "pad_token_id": 0, "eos_token_id": 2},
@@ -33,6 +34,8 @@ def random_checkpoint(path, family, dtype="float32", **fields):
             weight.data.normal_(0, weight.shape[1] ** -0.5, generator=generator)
         else:
             weight.data.normal_(name.endswith("weight"), 0.2, generator=generator)
+            if family == "gemma3_text":  # its norms add 1, and NxDI 0.9 keeps that sum in bfloat16
+                weight.data = weight.data.bfloat16().float() - 1
     model.to(getattr(torch, dtype)).save_pretrained(path)
     return model.eval()
 

@@ -15,7 +15,7 @@ from neuron_loader.units import parse_size
 from neuron_loader.vllm import arguments
 from neuron_loader.vllm.launcher import plan_launch
 from tests.doubles import nxdi
-from tests.support import cases
+from tests.support import cases, checkpoints
 from tests.vllm.fakes import with_config, write_packages
 
 TNX = {"transformers_neuronx": "0.13"}
@@ -254,3 +254,20 @@ def test_a_prepared_folder_in_s3_is_served_from_its_mirror_under_its_url(install
     mirror = Path(vllm_sees(planned)["model"])
     assert mirror.parent == private_cache / "mirrors" and (mirror / "config.json").is_file()
     assert f"--served-model-name {model} {url}" in planned.changes and not list(mirror.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("told_by", ["us", "vllm", "the folder"])
+def test_vllm_and_the_plugin_expect_the_same_draft(install, tmp_path, told_by):
+    install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
+    target, draft = (str(checkpoints.save(tmp_path / name)) for name in ("target", "draft"))
+    theirs = {"method": "eagle", "model": draft, "num_speculative_tokens": 3}
+    options = {"draft": draft, "neuron_config": {"speculation_length": 3, "mlp_kernel_enabled": True}}
+    if told_by == "vllm":
+        planned = launch("--speculative-config", json.dumps(theirs), model=target)
+        assert (planned.model, vllm_sees(planned)["speculative_config"]) == (target, theirs)
+        return
+    folder = neuron_loader.prepare(target, compile="skip", **options).path
+    planned = launch(model=target, **options) if told_by == "us" else launch(model=str(folder))
+    assert planned.model == str(folder)
+    assert vllm_sees(planned)["speculative_config"] == theirs | {"model": str(folder / "draft")}
+    assert json.loads(planned.environ["NEURON_LOADER_OPTIONS"])["neuron_config"] == options["neuron_config"]

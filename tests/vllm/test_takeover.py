@@ -11,7 +11,7 @@ import neuron_loader
 from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError, UnsupportedError
 from neuron_loader.host.vllm_eras import AWS_LOADERS
 from neuron_loader.vllm import takeover
-from tests.support import cases
+from tests.support import cases, checkpoints
 from tests.vllm.fakes import nxdi_call, tnx, tnx_call, with_config, write_packages
 
 SHAPES = {"max_num_seqs": 4, "max_model_len": 32, "compile": "skip"}
@@ -297,3 +297,39 @@ def test_a_snapshot_that_vllm_put_for_a_hub_id_is_traced_back(load_weights, monk
     with pytest.raises(InputError) as named:
         load_weights(snapshot, tnx_call())
     assert str(named.value) == (f"org/model at {'a' * 40}" if offline else f"{snapshot} at None")
+
+
+def drafting_call(draft, method="eagle", **overrides):
+    """As vllm-neuron asks. vLLM 0.11 takes any draft only by the method of EAGLE."""
+    keywords = {"enable_fused_speculation": True, "enable_eagle_speculation": True, "speculation_length": 3}
+    speculative = SimpleNamespace(method=method, draft_model_config=SimpleNamespace(model=str(draft)))
+    return nxdi_call(**keywords, **overrides) | {"speculative_config": speculative}
+
+
+@pytest.mark.parametrize("is_eagle", [False, True])
+def test_vllm_s_own_draft_is_prepared_as_its_tensors_say(load_weights, tmp_path, is_eagle):
+    target = checkpoints.save(tmp_path / "target")
+    config = checkpoints.CONFIG | {"num_hidden_layers": 1}
+    draft = checkpoints.save(tmp_path / "draft", config, checkpoints.eagle_weights(config) if is_eagle else None)
+    loaded = load_weights(target, drafting_call(draft))
+    assert loaded.settings.neuron_config["speculation_length"] == 3
+    assert loaded.settings.neuron_config.get("enable_eagle_speculation", False) == is_eagle
+    assert loaded.path == neuron_loader.prepare(target, draft=draft, for_vllm="0.10.1.1", **SHAPES).path
+    assert load_weights(loaded.path, drafting_call(loaded.path / "draft")).settings == loaded.settings
+
+    with pytest.raises(InputError, match="vLLM does not expect one"):
+        load_weights(loaded.path, nxdi_call())
+    with pytest.raises(MismatchError, match="was prepared with the draft"):
+        load_weights(loaded.path, drafting_call(target))
+    assert load_weights(target, drafting_call(draft, "medusa")) == "stock"
+
+
+def test_a_guide_s_kernels_and_fp8_are_taken_over(load_weights, tmp_path):
+    kernels = {"fused_qkv": True, "qkv_kernel_enabled": True, "mlp_kernel_enabled": True}
+    fp8 = {"quantized_mlp_kernel_enabled": True, "quantization_type": "per_channel_symmetric"}
+    loaded = load_weights(source := checkpoints.save(tmp_path), nxdi_call(**kernels, **fp8))
+    options = {"layout": "nxdi", "for_vllm": "0.10.1.1", "neuron_config": kernels | fp8}
+    assert (loaded.path, loaded.settings.quantize) == (
+        neuron_loader.prepare(source, **SHAPES, **options).path,
+        "f8e4m3fn",
+    )

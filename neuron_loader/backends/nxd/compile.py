@@ -4,6 +4,7 @@ The cache keeps model.pt, which holds every graph and no weights. A set of graph
 loads: that file, its neuron_config.json, the list of weights that the graphs take, and a link to the rank files.
 """
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuron_loader.backends.nxd.signature import Signature, write_signature
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.compiling.cluster import connected
 from neuron_loader.compiling.flags import OVERRIDE, platform_of
 from neuron_loader.compiling.parallel import UNMEASURED
@@ -32,7 +34,7 @@ from neuron_loader.paths import graphs_dir, key_of
 from neuron_loader.settings import Settings
 from neuron_loader.store.entries import Entry, Usage, link_or_copy, obtain
 from neuron_loader.store.links import link_to_folder
-from neuron_loader.store.manifest import Folder, file_record
+from neuron_loader.store.manifest import CONFIG, Folder, file_record
 
 MODEL = "model.pt"
 
@@ -53,6 +55,8 @@ class Tracer(NamedTuple):
     check_rank_files: Callable[[Folder, Settings, Signature], None]
     set_facts: Callable[[Request], Facts] = lambda request: {}
     """What a set depends on, besides its settings and its model.pt."""
+    draft: "Tracer | None" = None
+    """For a second model, whose files go into the set's subfolder `DRAFT`."""
 
 
 def compile_graphs(request: Request, tracer: Tracer) -> Compiled:
@@ -61,26 +65,38 @@ def compile_graphs(request: Request, tracer: Tracer) -> Compiled:
     candidates = tracer.facts(request)
     facts = next((each for each in candidates if _is_compiled(request, tracer, each)), candidates[0])
     root, set_facts = _place_of_set(request, tracer, facts)
-    graph = CompiledGraph(_name(request), cached=True)
+    models = {"": (tracer, facts)} | ({DRAFT: (tracer.draft, tracer.draft.facts(request)[0])} if tracer.draft else {})
+    made = {place: CompiledGraph(_name(request, its_facts), cached=True) for place, (_, its_facts) in models.items()}
 
     def build(new: Path, scratch: Path) -> None:
-        nonlocal graph
-        job = Job(f"Configuring {tracer.library}", scratch, request.memory, progress=request.progress)
-        job = _for_nxd(job, request.toolchain, facts["target"])
-        signature, _ = call_watched(tracer.describe, (folder.path, facts["neuron_config"], new), job)
-        tracer.check_rank_files(folder, settings, signature)
-        write_signature(new, signature)
-        if nearby := _model_nearby(request, facts):
-            link_or_copy(nearby, new / MODEL)
-            return
-        with _cached_model(request, tracer, facts) as entry:
-            link_or_copy(entry.path / MODEL, new / MODEL)
-            graph = CompiledGraph.of(entry)
+        _describe(request, tracer, facts, folder.path, new, scratch)
+        if DRAFT in models:
+            (draft, draft_facts), out = models[DRAFT], new / DRAFT
+            out.mkdir()
+            (out / CONFIG).write_text(json.dumps(draft_facts["model"]))
+            _describe(request, draft, draft_facts, out, out, scratch)
+        for place, (its_tracer, its_facts) in models.items():
+            if nearby := _model_nearby(request, its_facts):
+                link_or_copy(nearby, new / place / MODEL)
+                continue
+            with _cached_model(request, its_tracer, its_facts) as entry:
+                link_or_copy(entry.path / MODEL, new / place / MODEL)
+                made[place] = CompiledGraph.of(entry)
 
     with obtain(root, set_name(settings), set_facts, build, request.progress) as graphs:
         link_to_folder(folder, graphs.path)
-        adopt(graphs.path / MODEL, MODEL, _name(request), facts, {})
-        return Compiled(graphs.path, settings, [graph])
+        for place, (_, its_facts) in models.items():
+            adopt(graphs.path / place / MODEL, MODEL, _name(request, its_facts), its_facts, {})
+        return Compiled(graphs.path, settings, list(made.values()))
+
+
+def _describe(request: Request, tracer: Tracer, facts: Facts, config_folder: Path, out: Path, scratch: Path) -> None:
+    """Write what the library makes of the config into `out`, and check the rank files against that."""
+    job = Job(f"Configuring {tracer.library}", scratch, request.memory, progress=request.progress)
+    job = _for_nxd(job, request.toolchain, facts["target"])
+    signature, _ = call_watched(tracer.describe, (config_folder, facts["neuron_config"], out), job)
+    tracer.check_rank_files(request.folder, request.settings, signature)
+    write_signature(out, signature)
 
 
 def _model_nearby(request: Request, facts: Facts) -> Path | None:
@@ -107,14 +123,14 @@ def _is_compiled(request: Request, tracer: Tracer, facts: Facts) -> bool:
     return is_nearby or (root / key_of(set_facts)).exists() or (graphs_dir() / key_of(facts)).exists()
 
 
-def _name(request: Request) -> str:
-    settings, family = request.settings, request.folder.config["model_type"]
+def _name(request: Request, facts: Facts) -> str:
+    settings, family = request.settings, facts["model"]["model_type"]
     return f"{settings.layout}-{family}-seqlen{settings.max_model_len}-batch{settings.max_num_seqs}"
 
 
 @contextmanager
 def _cached_model(request: Request, tracer: Tracer, facts: Facts) -> Iterator[Entry]:
-    name = _name(request)
+    name = _name(request, facts)
 
     def build(new: Path, scratch: Path) -> Usage:
         request.announce_miss(name, facts)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from neuron_loader.backends.nxd.weights import later_norms
 from neuron_loader.reference.attention import Attention, RankAttention
 from neuron_loader.reference.model import DecoderLayer, Model
 from neuron_loader.reference.parts import Embedding, Experts, Linear, Mixture, Mlp, Norm
@@ -33,7 +34,7 @@ class _Rank:
     transposed: Collection[str]
 
     def norm(self, name: str) -> Norm:
-        return Norm(self.tensors.get(f"{name}.weight"), self.recipe.epsilon)
+        return Norm(self.tensors.get(f"{name}.weight"), self.recipe.epsilon, offset=self.recipe.norm_offset)
 
     def linear(self, name: str, part: str = "", summed: bool = False) -> Linear:
         """Where the ranks' results are `summed`, each has the whole bias and NxD adds it once, after the sum."""
@@ -45,12 +46,13 @@ class _Rank:
 
 
 def _layer(ranks: list[_Rank], index: int, recipe: Recipe) -> DecoderLayer:
-    layer, frequencies = f"layers.{index}", None if index in recipe.unrotated_layers else recipe.frequencies
+    layer, (mlp_norm, *branch_norms) = f"layers.{index}", later_norms(bool(recipe.family.branch_norms))
     heads = [_heads(rank, layer) for rank in ranks]
-    attention = Attention(heads, recipe.head_dim, frequencies, recipe.window, recipe.scales.scores)
+    attention = Attention(heads, recipe.head_dim, *recipe.view_of(index), recipe.scales.scores)
     mlp = _mixture if recipe.experts_per_token and index not in recipe.dense_layers else _mlp
-    mlps = [(rank.norm(f"{layer}.post_attention_layernorm"), mlp(rank, f"{layer}.mlp")) for rank in ranks]
-    return DecoderLayer(attention, mlps, recipe.scales.branches)
+    mlps = [(rank.norm(f"{layer}.{mlp_norm}"), mlp(rank, f"{layer}.mlp")) for rank in ranks]
+    after = [[rank.norm(f"{layer}.{name}") for rank in ranks] for name in branch_norms]
+    return DecoderLayer(attention, mlps, recipe.scales.branches, *after)
 
 
 def _heads(rank: _Rank, layer: str) -> RankAttention:

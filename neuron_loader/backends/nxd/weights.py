@@ -100,8 +100,16 @@ def decoder_layer(
     if layer.attention_norm.weight.height:
         yield from files.norm(f"{at}input_layernorm", layer.attention_norm)
     yield from _attention(files, at, layer, heads, head_dim, fused_qkv)
-    yield from files.norm(f"{at}post_attention_layernorm", layer.mlp_norm)
+    mlp_norm, *branch_norms = later_norms(bool(layer.branch_norms))
+    for name, norm in ((mlp_norm, layer.mlp_norm), *zip(branch_norms, layer.branch_norms, strict=True)):
+        yield from files.norm(at + name, norm)
     yield from _experts(files, at, layer.router, layer) if layer.router else _mlp(files, at, layer)
+
+
+def later_norms(has_branch_norms: bool) -> tuple[str, ...]:
+    """The names of the norm before a layer's MLP, and of any after its attention and its MLP."""
+    usual = "post_attention_layernorm"
+    return ("pre_feedforward_layernorm", usual, "post_feedforward_layernorm") if has_branch_norms else (usual,)
 
 
 def embedding(files: RankFiles, table: Matrix, vocab_parallel: bool) -> Iterator[Output]:

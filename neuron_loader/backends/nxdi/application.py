@@ -6,9 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from neuron_loader.backends.nxdi import speculation
+from neuron_loader.backends.nxd.config import in_graphs
+from neuron_loader.backends.nxdi import gemma3, speculation
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.mends import mends
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.errors import InputError, ToolchainError
 from neuron_loader.settings import TORCH_DTYPES, Settings
 
@@ -20,7 +22,6 @@ _STORAGE_KEYWORDS = (
     "quantization_dtype",
     "modules_to_not_convert",
 )
-_DRAFT = "draft"
 _EVERY_MODULE = ["fc", "layers.", "lm_head"]
 
 
@@ -55,7 +56,8 @@ def keywords_for(storage: Mapping[str, Any], settings: Settings) -> dict[str, An
         keywords["quantized_checkpoints_path"] = "unused"  # it must be set, but only NxDI's sharder opens it
     if speculation.is_fused(settings):
         keywords = {"on_device_sampling_config": {"dynamic": True}, **keywords}
-        keywords[_DRAFT] = {"config": settings.draft_config, "vocab_parallel": "vocab_parallel" in storage["draft"]}
+        config = in_graphs(settings.draft_config or {})
+        keywords[DRAFT] = {"config": config, "vocab_parallel": "vocab_parallel" in storage[DRAFT]}
     return keywords | {
         "tp_degree": settings.tp,
         "torch_dtype": TORCH_DTYPES[settings.dtype],
@@ -65,12 +67,13 @@ def keywords_for(storage: Mapping[str, Any], settings: Settings) -> dict[str, An
     }
 
 
-def model_class(config: dict[str, Any]) -> Any:
+def model_class(config: Mapping[str, Any]) -> Any:
     """NxDI's class for a model with this Hugging Face config."""
     family = config["model_type"]
-    package = f"neuronx_distributed_inference.models.{family}"
+    name = family.removesuffix("_text")
+    package = f"neuronx_distributed_inference.models.{name}"
     try:
-        return getattr(import_module(f"{package}.modeling_{family}"), str(SUPPORTED[family].library_class))
+        return getattr(import_module(f"{package}.modeling_{name}"), str(SUPPORTED[family].library_class))
     except ImportError as error:
         if error.name != package or family != "mistral":
             raise ToolchainError(
@@ -90,11 +93,13 @@ def build(config_folder: Path, keywords: dict[str, Any]) -> Any:
         load_pretrained_config(str(config_folder))(config)
         vars(config).update(mends(published, keywords["seq_len"]))
 
-    own = {name: value for name, value in keywords.items() if name != _DRAFT}
+    own = {name: value for name, value in keywords.items() if name != DRAFT}
     try:
         config = cls.get_config_cls()(cls.get_neuron_config_cls()(**own), load_config=load_config)
-        if _DRAFT in keywords:
-            config.fused_spec_config = _fused_with(cls, own, **keywords[_DRAFT])
+        if published["model_type"] == gemma3.FAMILY:
+            vars(config).update(gemma3.overruled(published))
+        if DRAFT in keywords:
+            config.fused_spec_config = _fused_with(cls, own, **keywords[DRAFT])
         return cls(str(config_folder), config)
     except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
         raise InputError(

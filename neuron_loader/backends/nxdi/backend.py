@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import Backend
 from neuron_loader.backends.nxd.config import without_false_padding
 from neuron_loader.backends.nxd.weights import heads
-from neuron_loader.backends.nxdi import eight_bits, estimates, kernels, options, speculation, weights
+from neuron_loader.backends.nxdi import eight_bits, estimates, gemma3, kernels, options, speculation, weights
 from neuron_loader.backends.nxdi.families import SUPPORTED
 from neuron_loader.backends.nxdi.vllm import NxdiDialect
 from neuron_loader.checkpoint.draft import DRAFT
@@ -74,9 +75,14 @@ class Nxdi(Backend):
         }
 
     def deciding_release(self, model: Architecture, settings: Settings) -> str | None:
+        if model.family == gemma3.FAMILY:
+            return settings.for_library or gemma3.default_release(model, settings)
         if kernels.differ_by_release(model, settings.neuron_config):
             return settings.for_library or kernels.RELEASES[0]
         return None
+
+    def longest_sequence(self, model: Architecture) -> int | None:
+        return min(filter(None, (model.max_positions, model.local_window)), default=None)
 
     def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
         kept = dict(keywords)
@@ -89,7 +95,7 @@ class Nxdi(Backend):
                 kept.pop("buckets", None)
         return kept
 
-    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+    def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """With a draft's keywords. Bucket keywords must agree with the flags and reach the whole length."""
         if settings.unroll or settings.context_unroll:
             raise InputError(f"{self.library} takes no --unroll or --context-unroll.", "They are for --layout tnx.")
@@ -106,7 +112,7 @@ class Nxdi(Backend):
                 f"--neuron-config: token_generation_buckets ends at {sizes[-1]}, short of --max-model-len {length}.",
                 f"Add a bucket of {length}.",
             )
-        return speculation.completed(settings)
+        return speculation.completed(gemma3.completed(settings) if model.family == gemma3.FAMILY else settings)
 
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         config = self.library_config(checkpoint.config)
@@ -137,4 +143,5 @@ class Nxdi(Backend):
 
         storage = folder.manifest.storage
         prefix = speculation.TARGET_PREFIX if speculation.FUSED in storage else ""  # a draft changes no greedy token
+        recipe = replace(recipe, norm_offset=0.0) if gemma3.PLUS_ONE in storage else recipe
         return assemble(folder, weights.WEIGHTS, recipe, kernels.stored_transposed(storage), prefix)

@@ -10,6 +10,7 @@ from neuron_loader.backends.nxd.signature import Signature, signature_of
 from neuron_loader.backends.nxd.variables import drop_harmful_variables, set_keyed_variables
 from neuron_loader.backends.nxd.weightless import weightless_tracing
 from neuron_loader.backends.nxdi.application import build
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.compiling.turns import Room
 
 
@@ -17,7 +18,15 @@ def describe(config_folder: Path, keywords: dict[str, Any], out: Path) -> Signat
     """Have NxDI write its neuron_config.json into `out`, and return the weights that one rank of its model takes."""
     model = _model(config_folder, keywords)
     model.config.save(str(out))
-    return signature_of(model.models[0].get_model_instance, model.neuron_config)
+
+    def instance() -> Any:
+        if DRAFT in keywords:
+            from neuronx_distributed.parallel_layers.parallel_state import initialize_speculative_draft_group
+
+            initialize_speculative_draft_group(model.neuron_config.tp_degree)
+        return model.models[0].get_model_instance()
+
+    return signature_of(instance, model.neuron_config)
 
 
 def compile_model(name: str, facts: dict[str, Any], cache: Path, out: Path, room: Room) -> None:

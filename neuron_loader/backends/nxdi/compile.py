@@ -1,16 +1,22 @@
 """Compiles for NxD Inference."""
 
+from functools import partial
+
 from neuron_loader.backends.nxd import compile as nxd
-from neuron_loader.backends.nxdi import child
-from neuron_loader.backends.nxdi.keys import earlier_facts, graph_facts
+from neuron_loader.backends.nxdi import child, speculation
+from neuron_loader.backends.nxdi.keys import draft_facts, earlier_facts, graph_facts
 from neuron_loader.backends.nxdi.mends import mends
 from neuron_loader.backends.nxdi.options import LIBRARY
 from neuron_loader.backends.nxdi.signature import check_rank_files
+from neuron_loader.backends.nxdi.weights import PLAIN_DRAFT
 from neuron_loader.compiling.sets import Compiled, Request
 
 
 def compile_graphs(request: Request) -> Compiled:
     tracer = nxd.Tracer(LIBRARY, _facts, child.describe, child.compile_model, check_rank_files, _set_facts)
+    if speculation.is_plain(request.settings):
+        check = partial(check_rank_files, weights=PLAIN_DRAFT)
+        tracer = tracer._replace(draft=tracer._replace(facts=lambda each: [draft_facts(each)], check_rank_files=check))
     return nxd.compile_graphs(request, tracer)
 
 

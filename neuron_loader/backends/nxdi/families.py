@@ -6,6 +6,7 @@ _ANY_ACTIVATION = {"hidden_act": None}
 _ANY_HEAD_SIZE = {**_ANY_ACTIVATION, "head_dim": None}
 
 SUPPORTED = {
+    "gemma3_text": Support("NeuronGemma3ForCausalLM", {"head_dim": None, "rope_scaling": ("linear",)}),
     "llama": Support(
         "NeuronLlamaForCausalLM",
         {**_ANY_HEAD_SIZE, "rope_scaling": ("llama3",), "attention_bias": None, "mlp_bias": None},

@@ -5,8 +5,10 @@ from typing import Any
 
 from neuron_loader.backends.nxd.config import in_graphs
 from neuron_loader.backends.nxd.variables import FIRST_VARIABLES, KEYED_VARIABLES, LATER_VARIABLES, set_among
+from neuron_loader.backends.nxdi import speculation
 from neuron_loader.backends.nxdi.application import keywords_for
 from neuron_loader.backends.nxdi.mends import mends
+from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.compiling.flags import compiler_options
 from neuron_loader.compiling.sets import Request
 from neuron_loader.host.packages import installed_version
@@ -23,6 +25,15 @@ def graph_facts(request: Request) -> dict[str, Any]:
         "compiler_flags": shlex.join(compiler_options(request.settings)["flags"]),
         "environment": set_among(*KEYED_VARIABLES),
         "versions": first["versions"] | versions,
+    }
+
+
+def draft_facts(request: Request) -> dict[str, Any]:
+    """The same for a plain draft, which is a model of its own."""
+    config, settings = dict(request.settings.draft_config or {}), speculation.of_the_draft(request.settings)
+    return graph_facts(request) | {
+        "model": in_graphs(config) | mends(config, settings.max_model_len),
+        "neuron_config": keywords_for(request.folder.manifest.storage[DRAFT], settings),
     }
 
 

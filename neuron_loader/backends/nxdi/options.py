@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.keywords import Only, Rule, check_keywords
-from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
+from neuron_loader.backends.nxdi import eight_bits, gemma3, kernels, speculation
 from neuron_loader.backends.nxdi.refusals import REFUSALS
 from neuron_loader.backends.refusals import Case, refuse_any
 from neuron_loader.families.config import Architecture
@@ -34,16 +34,17 @@ _TUNING_KERNELS = """
     qkv_cte_nki_kernel_fuse_rope qkv_kernel_fuse_residual_add qkv_kernel_nbsd_layout quantize_clamp_bound
     rmsnorm_quantize_kernel_enabled
 """
-_OUTDATED = "kv_cache_tiling logical_neuron_cores trace_tokengen_model"  # AWS's guides still give them
+# Outdated or misspelt, but AWS's own guides give them.
+_IDLE = "kv_cache_tiling logical_neuron_cores mode_mask_padded_tokens scratch_pad_size trace_tokengen_model"
+_TUNING_EXPERTS = "block_sharding_strategy block_size skip_dma_token skip_dma_weight use_block_parallel"
 _MUST_BE_ONE = "attention_dp_degree cp_degree ep_degree mlp_cp_degree moe_ep_degree moe_tp_degree pp_degree"
 _MUST_BE_OFF = """
     fused_rmsnorm_skip_gamma is_eagle3 is_eagle_draft is_full_model_shuffled is_medusa is_mxfp4_compute
     moe_fused_nki_kernel_enabled on_cpu qk_layernorm strided_context_parallel_kernel_enabled
 """
 _MUST_BE_ABSENT = """
-    activation_quantization_type blockwise_matmul_config chunked_prefill_config hybrid_sharding_config lora_config
-    padded_hidden_size padded_intermediate_size quantization_block_axis quantization_block_size router_config
-    token_tree_config
+    activation_quantization_type chunked_prefill_config hybrid_sharding_config lora_config padded_hidden_size
+    padded_intermediate_size quantization_block_axis quantization_block_size router_config token_tree_config
 """
 
 KEYWORDS: dict[str, Rule] = {
@@ -54,12 +55,17 @@ KEYWORDS: dict[str, Rule] = {
     **dict.fromkeys((speculation.FUSED, speculation.EAGLE, speculation.INPUT_NORM), bool),
     **dict.fromkeys(("tp_degree", "world_size"), int),
     "torch_dtype": tuple(TORCH_DTYPES.values()),
-    **dict.fromkeys(f"{_GRAPHS_ONLY} {_TUNING_KERNELS} {_OUTDATED}".split(), object),
+    **dict.fromkeys(f"{_GRAPHS_ONLY} {_TUNING_KERNELS} {_IDLE}".split(), object),
     **dict.fromkeys(_MUST_BE_ONE.split(), Only(1)),
     **dict.fromkeys(_MUST_BE_OFF.split(), Only(False)),
     **dict.fromkeys(_MUST_BE_ABSENT.split(), Only(None)),
     **dict.fromkeys(("glu_mlp", "save_sharded_checkpoint"), Only(True)),
     "cast_type": ("config", "as-declared"),
+    "blockwise_matmul_config": {
+        **dict.fromkeys(_TUNING_EXPERTS.split(), object),
+        "parallelize_token_to_block_mapping": Only(True),
+        "use_shard_on_intermediate_dynamic_while": Only(False),
+    },
 }
 
 
@@ -67,6 +73,8 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
     refuse_any(REFUSALS, case := Case(config, model, settings))
+    if model.family == gemma3.FAMILY:
+        refuse_any(gemma3.REFUSALS, case)
     return {
         "fused_qkv": given.get("fused_qkv"),
         "vocab_parallel": given.get("vocab_parallel") and model.family == "llama",  # the others ignore it
@@ -74,5 +82,6 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         "ranks": settings.ranks and list(settings.ranks),
         **kernels.facts(model, settings),
         **eight_bits.facts(case),
+        **gemma3.facts(model.family, settings),
         **{name: given.get(name) for name in (speculation.FUSED, speculation.EAGLE)},
     }

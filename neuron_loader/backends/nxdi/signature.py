@@ -11,14 +11,14 @@ from neuron_loader.store.manifest import WEIGHTS, Folder
 _OPTIONAL = (".self_attn.rank_util.rank",)
 
 
-def rank_files(settings: Settings) -> list[str]:
+def rank_files(settings: Settings, weights: str = WEIGHTS) -> list[str]:
     """Those that this host loads."""
-    return [f"{WEIGHTS}/{RANK_FILE.format(rank=rank)}" for rank in local_ranks(settings)]
+    return [f"{weights}/{RANK_FILE.format(rank=rank)}" for rank in local_ranks(settings)]
 
 
-def check_rank_files(folder: Folder, settings: Settings, signature: Signature) -> None:
+def check_rank_files(folder: Folder, settings: Settings, signature: Signature, weights: str = WEIGHTS) -> None:
     """Require each of this host's rank files to hold exactly the weights in `signature`."""
-    for place in map(folder.place, rank_files(settings)):
+    for place in map(folder.place, rank_files(settings, weights)):
         if fault := misfit(place, signature, _OPTIONAL):
             raise MismatchError(
                 f"{place.name} does not fit NxD Inference's model: {fault}",

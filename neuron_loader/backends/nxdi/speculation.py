@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from neuron_loader.backends.nxdi import gemma3
 from neuron_loader.backends.refusals import Case, Refusal, first_on
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import UnsupportedError
@@ -45,6 +46,10 @@ def is_fused(settings: Settings) -> bool:
     return bool(settings.draft_config and settings.neuron_config.get(FUSED))
 
 
+def is_plain(settings: Settings) -> bool:
+    return bool(settings.draft_config) and not is_fused(settings)
+
+
 def completed(settings: Settings) -> Settings:
     """A draft is fused, unless the keywords ask for the library's plain kind: a length, and no word of fusing."""
     if not settings.draft_config:
@@ -53,9 +58,7 @@ def completed(settings: Settings) -> Settings:
     added: dict[str, Any] = {LENGTH: _DEFAULT_LENGTH, FUSED: bool(settings.vllm) or LENGTH not in given}
     if is_eagle(settings):
         added |= {FUSED: True, EAGLE: True} | ({INPUT_NORM: True} if settings.draft_config[INPUT_NORM] else {})
-    added = {name: value for name, value in added.items() if given.get(name) is None}
-    own = None if settings.own_keywords is None else {**settings.own_keywords, **added}
-    return replace(settings, neuron_config={**given, **added}, own_keywords=own)
+    return settings.with_default_keywords(added)
 
 
 def of_the_draft(settings: Settings) -> Settings:
@@ -121,6 +124,12 @@ REFUSALS = (
         lambda c: c.on(FUSED) and c.settings.neuron_config.get("on_device_sampling_config", {}) is None,
         f"{FUSED} samples on the device, and on_device_sampling_config is null",
         "Leave that out",
+    ),
+    Refusal(
+        lambda c: c.settings.draft_config and gemma3.FAMILY in (c.family, c.settings.draft_config["model_type"]),
+        "--draft is not supported where either model is a Gemma 3",
+        "Leave it out",
+        UnsupportedError,
     ),
     Refusal(
         _window,

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from neuron_loader.backends.nxd.weights import RankFiles, decoder, decoder_layer, embedding, heads
-from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
+from neuron_loader.backends.nxdi import eight_bits, gemma3, kernels, speculation
 from neuron_loader.backends.refusals import Case
 from neuron_loader.checkpoint.computed.place import rounded_to
 from neuron_loader.checkpoint.draft import DRAFT
@@ -52,7 +52,8 @@ def served_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _files(settings: Settings, storage: Mapping[str, Any]) -> RankFiles:
-    transposed, small_dtype = kernels.stored_transposed(storage), "F32" if "cast_type" in storage else None
+    transposed = kernels.stored_transposed(storage)
+    small_dtype = "F32" if "cast_type" in storage else "BF16" if gemma3.PLUS_ONE in storage else None
     return replace(RankFiles.of(WEIGHTS, settings), transposed=transposed, small_dtype=small_dtype)
 
 
@@ -60,6 +61,8 @@ def _one_model(
     checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, storage: Mapping[str, Any]
 ) -> Plan:
     model, files = Architecture.of(config), _files(settings, storage)
+    if gemma3.PLUS_ONE in storage:
+        checkpoint = gemma3.with_norms_plus_one(checkpoint, files.dtype)
     reader = Reader(checkpoint, partial(eight_bits.scheme_for, storage))
     outputs = [files.rank_number("rank_util")]
     outputs += decoder(
@@ -79,7 +82,8 @@ def _one_model(
             )
     served = served_config(config) | {"torch_dtype": TORCH_DTYPES[settings.dtype]}
     made = reader.plan(outputs, served, settings.ignore_tensors)
-    return replace(made, warnings=(*made.warnings, *eight_bits.warnings(Case(config, model, settings), reader.kept)))
+    case = Case(config, model, settings)
+    return replace(made, warnings=(*made.warnings, *kernels.warnings(case), *eight_bits.warnings(case, reader.kept)))
 
 
 def _eagle(draft: Checkpoint, target: Checkpoint, settings: Settings, storage: Mapping[str, Any]) -> Plan:

@@ -51,7 +51,7 @@ class Optimum(Backend):
     def reshaped(self, keywords: Mapping[str, Any], old: Settings, new: Settings) -> dict[str, Any]:
         return {**keywords, **{name: getattr(new, field) for name, field in options.SIZES.items() if name in keywords}}
 
-    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+    def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
         for field in ("prompt_buckets", "token_buckets", "unroll", "context_unroll"):
             if getattr(settings, field):
                 raise InputError(

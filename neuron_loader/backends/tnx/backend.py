@@ -67,7 +67,7 @@ class Tnx(Backend):
             return {**keywords, "continuous_batching": {"batch_size_for_shared_caches": new.max_num_seqs}}
         return dict(keywords)
 
-    def completed(self, settings: Settings, environ: Mapping[str, str]) -> Settings:
+    def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
         if settings.neuron_config.get("quant") is not None and settings.quantize is None:
             settings = replace(settings, quantize="s8")
         if environ.get("NEURON_INTERNAL_TRANSFORM_WEIGHT_LAYOUT"):

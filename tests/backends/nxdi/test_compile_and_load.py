@@ -87,6 +87,20 @@ def test_a_fine_tune_reuses_the_graphs_and_new_shapes_do_not(tmp_path, compiler_
     assert len(compiler_calls()) == 2
 
 
+def test_a_plain_draft_is_compiled_beside_its_target_and_travels_with_it(tmp_path, private_cache, compiler_calls):
+    draft = tiny_llama(tmp_path / "draft", heads=2)
+    folder = prepared(tmp_path / "model", draft=draft, neuron_config={"speculation_length": 3})
+    compiled = neuron_loader.compile(folder)
+    assert [graph.cached for graph in compiled.graphs] == [False, False]
+    saved = json.loads((compiled.path / "draft/neuron_config.json").read_text())
+    assert (saved["hidden_size"], saved["neuron_config"]["speculation_length"]) == (16, 0)
+
+    shutil.rmtree(private_cache)
+    assert neuron_loader.verify(moved := folder.rename(tmp_path / "moved")).ok
+    assert [graph.cached for graph in neuron_loader.compile(moved, cached_only=True).graphs] == [True, True]
+    assert len(compiler_calls()) == 4
+
+
 def test_a_failure_is_not_kept_and_the_shared_work_folder_is_left_alone(tmp_path, monkeypatch):
     shared = tmp_path / "shared"
     (shared / "theirs").mkdir(parents=True)

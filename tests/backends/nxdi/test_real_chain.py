@@ -3,17 +3,21 @@
 All of them and torch-xla must be importable in this one environment.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxd
 from tests.doubles.vllm import platform_paths
-from tests.reference.models import downloaded, from_pretrained, greedy
+from tests.reference.models import downloaded, from_pretrained, greedy, random_checkpoint
 from tests.support.downloads import SMOLLM
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
@@ -25,13 +29,17 @@ PROMPTS = ["The capital of France is", "Once upon a time, there was a"]
 TOKENS = 12
 
 
-def test_a_model_streamed_from_a_hub_answers_as_transformers_does(tmp_path):
+@pytest.fixture
+def vllm(tmp_path):
     assert only_loopback(), "vLLM listens on every interface, so run this through scripts/on-loopback."
-    source, double = Path(downloaded(SMOLLM)), nxd.environment()
+    double = nxd.environment()
     paths = [*double["PYTHONPATH"].split(os.pathsep), *platform_paths("vllm_neuron", tmp_path)]
     plugins = "vllm_neuron,neuron_loader"  # optimum-neuron, if it is here, brings a second platform
-    vllm = Vllm(Path(sys.prefix), tmp_path, paths, **double, HF_HOME=str(tmp_path / "hub-cache"), VLLM_PLUGINS=plugins)
+    return Vllm(Path(sys.prefix), tmp_path, paths, **double, HF_HOME=str(tmp_path / "hub-cache"), VLLM_PLUGINS=plugins)
 
+
+def test_a_model_streamed_from_a_hub_answers_as_transformers_does(vllm):
+    source = Path(downloaded(SMOLLM))
     flags = ["--layout=nxdi", "--tp=2", "--dtype=f32", "--max-model-len=128", "--compile=require"]
     with serving(source) as hub:
         prepared = vllm.prepare(REPO, *flags, HF_ENDPOINT=hub.url, HF_HUB_OFFLINE="0")
@@ -46,3 +54,23 @@ def test_a_model_streamed_from_a_hub_answers_as_transformers_does(tmp_path):
         from_pretrained(source),
     )
     assert answers == [tokenizer.decode(greedy(model, tokenizer(prompt).input_ids, TOKENS)) for prompt in PROMPTS]
+
+
+def counting(path, family, **fields):
+    """A tiny model whose words are its tokens' numbers."""
+    random_checkpoint(path, family, vocab_size=528, eos_token_id=None, **fields)
+    tokenizer = Tokenizer(WordLevel({str(index): index for index in range(528)}, unk_token="0"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    tokenizer.save(str(path / "tokenizer.json"))
+    (path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return path
+
+
+@pytest.mark.parametrize(("family", "drafted"), [("llama", True), ("gemma3_text", False)])
+def test_serving_a_source_with_a_draft_or_gemma_3(tmp_path, vllm, family, drafted):
+    source, prompts = counting(tmp_path / "model", family), [[5, 70, 3, 41], [400, 17, 66, 29, 8, 52, 11]]
+    draft = ["--draft", str(counting(tmp_path / "draft", "llama", num_hidden_layers=1))] if drafted else []
+    with vllm.serve("neuron-prep", "serve", str(source), "--tp=2", "--dtype=f32", "--max-model-len=32", *draft):
+        answers = complete(str(source), [" ".join(map(str, prompt)) for prompt in prompts], TOKENS)
+    model = from_pretrained(source)
+    assert [list(map(int, answer.split())) for answer in answers] == [greedy(model, each, TOKENS) for each in prompts]

@@ -5,10 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from neuron_loader import InputError, NeuronLoaderError, compile, prepare
+from neuron_loader import InputError, NeuronLoaderError, UnsupportedError, compile, prepare
+from neuron_loader.backends import BACKENDS, open_model
+from tests.backends.nxdi.test_gemma3 import LINEAR
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
 from tests.reference.models import from_pretrained, greedy, logits_of, random_checkpoint
+from tests.support.checkpoints import eagle_weights, save
 
 ABSENT = nxd.absent(real.PACKAGE)
 pytestmark = [pytest.mark.real_library, pytest.mark.skipif(ABSENT is not None, reason=str(ABSENT))]
@@ -118,3 +121,91 @@ def test_a_failed_compile_is_tried_again_with_the_users_flags(tmp_path, device, 
     assert levels == [["-O3"]] * 3
     answer = device(real.run_graphs, folder, TOKENS, PROMPT, cached_only=True)
     np.testing.assert_allclose(answer["logits"], expected[PROMPT - 1 :], atol=1e-4)
+
+
+PROMPTS, LENGTH = [TOKENS[:6], TOKENS[6:12]], 27
+NO_END = {"eos_token_id": None}
+
+
+def smaller(path, family="llama"):
+    random_checkpoint(path, family, vocab_size=528, num_hidden_layers=1, intermediate_size=32)
+    return path
+
+
+def eagle(path):
+    config = json.loads((smaller(path / "like") / "config.json").read_text())
+    return save(path / "eagle", config, eagle_weights(config, "F32"))
+
+
+@pytest.mark.parametrize(
+    ("family", "make_draft", "options"),
+    [
+        pytest.param("llama", smaller, {}, id="fused"),
+        pytest.param("qwen3", lambda path: smaller(path, "qwen2"), {"for_vllm": "0.11.0"}, id="two families, vllm"),
+        pytest.param("llama", eagle, {"neuron_config": {"fused_qkv": True}}, id="eagle"),
+        pytest.param("llama", eagle, {"neuron_config": {"sequence_parallel_enabled": True}}, id="eagle, split"),
+    ],
+)
+def test_speculation_gives_the_targets_own_tokens(tmp_path, device, family, make_draft, options):
+    folder, _ = prepared(tmp_path, family, NO_END, draft=make_draft(tmp_path / "draft"), max_num_seqs=2, **options)
+    device(real.compile_here, folder)
+    model = from_pretrained(tmp_path / "source")
+    expected = [prompt + greedy(model, prompt, LENGTH - len(prompt)) for prompt in PROMPTS]
+    assert device(real.sample, folder, PROMPTS, LENGTH) == expected
+
+
+def test_a_draft_that_is_the_target_is_always_accepted(tmp_path, device):
+    """The tokens are right whatever the draft's weights are. Only this shows that those are right too."""
+    folder, _ = prepared(tmp_path, "llama", NO_END, draft=tmp_path / "source")
+    device(real.compile_here, folder)
+    tokens, passes = device(real.sample_counting, folder, PROMPTS[:1], LENGTH)
+    assert tokens == [PROMPTS[0] + greedy(from_pretrained(tmp_path / "source"), PROMPTS[0], 21)]
+    assert passes == 1 + 20 / 5
+
+
+def test_a_plain_draft_and_its_target_give_transformers_logits(tmp_path, device):
+    draft, keywords = smaller(tmp_path / "draft", "qwen2"), {"speculation_length": len(TOKENS) - PROMPT}
+    folder, expected = prepared(tmp_path, "llama", draft=draft, neuron_config=keywords)
+    assert len(device(real.compile_here, folder).graphs) == 2
+    of_target, of_draft = device(real.run_plain_draft, folder, TOKENS, PROMPT)
+    np.testing.assert_allclose(of_target, expected[PROMPT:], atol=1e-4)
+    np.testing.assert_allclose(of_draft, logits_of(from_pretrained(draft), TOKENS)[PROMPT - 1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param("llama", {"quantize": "s8", "neuron_config": {"fused_qkv": True}}, id="int8 by channel"),
+        pytest.param(
+            "qwen3", {"neuron_config": {"quantized": True, "modules_to_not_convert": ["down_proj"]}}, id="by tensor"
+        ),
+        pytest.param("llama", {"quantize": "f8e4m3fn"}, id="fp8"),
+        pytest.param("gemma3_text", {"quantize": "s8"}, id="gemma"),
+    ],
+)
+def test_8_bits_give_the_logits_of_the_stored_weights(tmp_path, check, family, options):
+    folder, unquantised = prepared(tmp_path, family, {"tie_word_embeddings": True}, **options)
+    model = open_model(folder)
+    expected = model.feed(TOKENS, model.new_cache())
+    assert 1e-4 < np.linalg.norm(expected - unquantised) / np.linalg.norm(unquantised) < 0.15
+    check(folder, expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        pytest.param({"rope_scaling": LINEAR}, VLLM, id="as 4B, for vllm"),
+        pytest.param({"num_key_value_heads": 1}, BUCKETS | {"neuron_config": {"fused_qkv": True}}, id="as 1B"),
+    ],
+)
+def test_gemma_3_gives_transformers_logits(tmp_path, check, fields, options):
+    check(*prepared(tmp_path, "gemma3_text", fields | {"sliding_window": 32}, **options), prompt_lengths=(3, 18))
+
+
+def test_gemma_3_as_27b_is_right_on_0_9_and_refused_on_0_8(tmp_path, check):
+    fields = {"rope_scaling": LINEAR, "query_pre_attn_scalar": 21, "rope_local_base_freq": 500.0}
+    if BACKENDS["nxdi"].installed_release() == "0.9":
+        check(*prepared(tmp_path, "gemma3_text", fields))
+        return
+    with pytest.raises(UnsupportedError, match="query_pre_attn_scalar"):
+        prepared(tmp_path, "gemma3_text", fields)

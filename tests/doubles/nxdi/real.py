@@ -7,9 +7,11 @@ and the graphs through that double's `worker`.
 import importlib
 import importlib.util
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -44,7 +46,7 @@ def application(model, **keywords):
     """NxDI's model for the config in the folder `model`, built the way its own guide builds one."""
     from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
-    family = json.loads((Path(model) / "config.json").read_text())["model_type"]
+    family = json.loads((Path(model) / "config.json").read_text())["model_type"].removesuffix("_text")
     if importlib.util.find_spec(f"{PACKAGE}.models.{family}") is None:  # 0.8 has no Mistral.
         family = "llama"
     module = importlib.import_module(f"{PACKAGE}.models.{family}.modeling_{family}")
@@ -77,6 +79,13 @@ def try_shard(**job):
         return repr(error)
 
 
+def shard_apart(**job):
+    """As `try_shard`, in a fork: with kernels, NxDI gives a process's second model the first one's matrices."""
+    application(job["checkpoint"])  # so that each fork finds its imports done
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(try_shard, **job).result()
+
+
 def compile_here(folder, **options):
     """`compile`, with its jobs in this process, which spares two children their imports."""
 
@@ -84,7 +93,10 @@ def compile_here(folder, **options):
         with mock.patch.dict(os.environ, job.environment):
             return function(*arguments), Usage()
 
-    with mock.patch("neuron_loader.backends.nxd.compile.call_watched", call_here):
+    with (
+        mock.patch("neuron_loader.backends.nxd.compile.call_watched", call_here),
+        mock.patch("neuron_loader.compiling.turns.call_watched", call_here),
+    ):
         return neuron_loader.compile(folder, **options)
 
 
@@ -109,6 +121,27 @@ def run_graphs(folder, token_ids, prompt_length, **options):
             answers["logits"].append(output.logits[0, -1].tolist())
         answers["tokens"].append(int(output.tokens[0] if model.on_device_sampling else output.logits[0, -1].argmax()))
     return answers
+
+
+def run_plain_draft(folder, token_ids, prompt_length):
+    """The target's logits for the tokens after a prompt, from one pass, and the draft's for the prompt."""
+    import torch
+
+    model, tokens = neuron_loader.load(folder), torch.tensor([token_ids])
+    positions, seen = torch.arange(len(token_ids))[None], torch.ones(1, prompt_length, dtype=torch.long)
+    prompt = {"attention_mask": seen, "position_ids": positions[:, :prompt_length]}
+    _, draft = (each(tokens[:, :prompt_length], **prompt) for each in (model, model.draft))
+    target = model(tokens[:, prompt_length:], attention_mask=seen, position_ids=positions[:, prompt_length:])
+    return target.logits[0].tolist(), draft.logits[0, -1].tolist()
+
+
+def sample_counting(folder, prompts, length):
+    """As `sample`, and how many passes that took."""
+    import torch
+
+    model, passes = neuron_loader.load(folder), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    return model.sample(torch.tensor(prompts), length, top_k=1).tolist(), len(passes)
 
 
 def sample(folder, prompts, length):

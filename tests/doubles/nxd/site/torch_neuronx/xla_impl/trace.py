@@ -7,12 +7,13 @@ import placeholders
 import torch
 import torch_xla
 from torch.utils import _pytree as pytree
-from torch_xla.core.xla_builder import create_placeholder_tensor
+from torch_xla.core.xla_builder import _PT_XLA_TYPE_MAP, create_placeholder_tensor
 
 from torch_neuronx.proto.metaneff_pb2 import MetaNeff, MetaTensor
 from torch_neuronx.pyhlo.messages import HloModuleProto, PrimitiveType
 
 __getattr__ = placeholders.placeholder
+_PT_XLA_TYPE_MAP[torch.float8_e4m3fn] = "f8e4m3fn"
 
 
 @dataclass

@@ -1,0 +1,57 @@
+"""Gemma 3's text model. Most layers are local: they see a window, and rotate faster than the global ones."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from neuron_loader.families import llama
+from neuron_loader.families.family import Scales
+
+_KINDS = ("sliding_attention", "full_attention")
+
+
+def _local_layers(config: Mapping[str, Any], layers: int) -> list[int]:
+    kinds, period = config.get("layer_types"), config.get("sliding_window_pattern", 6)
+    if kinds is None:
+        if type(period) is not int or period < 1:
+            raise ValueError("sliding_window_pattern is not a positive whole number")
+        return [index for index in range(layers) if (index + 1) % period]
+    if len(kinds) != layers or any(kind not in _KINDS for kind in kinds):
+        raise ValueError(f"layer_types does not have {' or '.join(_KINDS)} for each of the {layers} layers")
+    return [index for index, kind in enumerate(kinds) if kind == _KINDS[0]]
+
+
+FAMILY = replace(
+    llama.FAMILY,
+    model_class="Gemma3ForCausalLM",
+    # Published configs leave out every field that has its default, sizes too.
+    defaults={
+        "hidden_activation": "gelu_pytorch_tanh",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "query_pre_attn_scalar": 256.0,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "hidden_size": 2304,
+        "head_dim": 256,
+        "vocab_size": 262208,
+    },
+    if_absent={"bos_token_id": 2, "eos_token_id": 1, "num_attention_heads": 8, "num_key_value_heads": 4},
+    switches={
+        "hidden_activation": ("gelu_pytorch_tanh",),
+        "partial_rotary_factor": (1,),
+        **dict.fromkeys(("attention_bias", "use_bidirectional_attention"), (False,)),
+        **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), (None,)),
+    },
+    activation_field="hidden_activation",
+    local_theta_field="rope_local_base_freq",
+    head_norms=("self_attn.q_norm", "self_attn.k_norm"),
+    mlp_norm="pre_feedforward_layernorm",
+    branch_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    biases="none",
+    norm_offset=1.0,
+    scales=lambda config: Scales(config["hidden_size"] ** 0.5, config["query_pre_attn_scalar"] ** -0.5),
+    local_layers=_local_layers,
+)
