@@ -88,7 +88,7 @@ def draw(starts: list[Start], path: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(8.5, 3.6), layout="constrained")
     limit = USABLE_MEMORY / GiB
     axes.axhline(limit, color="grey", linestyle="--", linewidth=1)
-    axes.text(1, limit + 0.2, "all that an inf2.xlarge has", ha="right", transform=axes.get_yaxis_transform())
+    axes.text(0.01, limit + 0.3, "all that an inf2.xlarge has", transform=axes.get_yaxis_transform())
     for start, colour in zip(starts, ("tab:red", "tab:blue"), strict=True):
         times, sizes = zip(*((seconds, size / GiB) for seconds, size in start.timeline), strict=True)
         marker = "o" if start.outcome == "serving" else "X"
