@@ -1,6 +1,6 @@
-"""Conversion beside its peers: prints the tables of docs/performance.md and draws its plot.
+"""Conversion beside its peers: prints the tables of docs/performance.md.
 
-    python -m benchmarks.convert WORK_DIR [--rounds 3] [--only WAY ...] [--plot docs/memory.png]
+    python -m benchmarks.convert WORK_DIR [--rounds 3] [--only WAY ...]
 
 WORK_DIR needs 60 GB, and keeps the checkpoints and results.json. Each round runs every way once, in order, and a
 ratio is the median of the rounds' own ratios. A peer whose library cannot be imported is left out, with a line to
@@ -99,6 +99,9 @@ WAYS = {
     "ours, adapter": Way(ours(model=ADAPTER), "8 layers"),
     "ours, adapter, 128 MiB": Way(ours("--max-memory", "128MiB", model=ADAPTER), "8 layers", same_as="ours, adapter"),
     "PEFT's merge and save": Way(peer("peft_merge", model=ADAPTER), "8 layers", "peft"),
+    "ours, 8 layers, f16": Way(ours("--dtype", "f16"), "8 layers"),
+    "ours, 8 layers, s8": Way(ours("--quantize", "s8"), "8 layers"),
+    "ours, 8 layers, fp8": Way(ours("--quantize", "fp8"), "8 layers"),
     "ours, from FP8": Way(ours(), "8 layers in FP8"),
     "ours, from GPTQ": Way(ours(), "8 layers in GPTQ"),
 }
@@ -212,39 +215,11 @@ def print_tables(results):
         print(f"\nStreaming fetched {max(each['fetched'] for each in streamed):.5f} times the checkpoint.")
 
 
-def draw(results, path):
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(figsize=(8.5, 4), layout="constrained")
-    for name in ("from_pretrained", "TNx's own save", "NxDI's own sharder", "torch script with Run:ai", "torch script"):
-        _line(axes, results, name, linewidth=1.2)
-    _line(axes, results, "ours", linewidth=3, color="black")
-    axes.axhline(15.3, color="red", linestyle="--", linewidth=1)
-    axes.text(0.99, 15.5, "an inf2.xlarge's 15.3 GiB", color="red", ha="right", transform=axes.get_yaxis_transform())
-    axes.set(
-        xlabel="seconds", ylabel="resident memory, GiB", title="Host memory on Llama-3-8B's shapes (32 layers in all)"
-    )
-    axes.set_xlim(0)
-    axes.set_ylim(0, max(17, axes.get_ylim()[1]))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=120)
-
-
-def _line(axes, results, name, **style):
-    if runs := sorted(results.get(name, ()), key=lambda each: each["seconds"]):
-        middle = runs[len(runs) // 2]
-        times, sizes = zip((0, 0), *middle["timeline"], strict=True)
-        label = f"{name.replace('ours', 'neuron-prep')}, {WAYS[name].checkpoint}: {format_size(middle['peak_rss'])}"
-        axes.plot(times, [size / GiB for size in sizes], label=label, **style)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--rounds", type=int, default=3, help="0 prints the last run's results again")
     parser.add_argument("--only", nargs="+", choices=WAYS, metavar="WAY")
-    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     work, ways = arguments.work.absolute(), {name: WAYS[name] for name in arguments.only or WAYS}
     work.mkdir(parents=True, exist_ok=True)
@@ -262,8 +237,6 @@ def main():
         (work / "results.json").write_text(json.dumps(results))
     results = json.loads((work / "results.json").read_text())
     print_tables(results)
-    if arguments.plot:
-        draw(results, arguments.plot)
     if arguments.rounds and not arguments.only:
         for keywords in ({"tp": 2}, {"tp": 32}):
             share, cached = watch_writes(work, **keywords)
