@@ -1,11 +1,12 @@
 """A checkpoint as plain data: a config and, for each tensor, a typed window on bytes."""
 
 import math
+import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -102,6 +103,10 @@ class SourceTensor:
     strides: tuple[int, ...]
     """In elements. Only a `.bin` file can have any but `row_major(shape)`."""
 
+    def __hash__(self) -> int:
+        """The name nearly always tells tensors apart, and hashing every field shows in a large model's schedule."""
+        return hash(self.name)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * itemsize(self.dtype)
@@ -111,7 +116,7 @@ class SourceTensor:
         """Bytes from the first element to the end of the last."""
         if 0 in self.shape:
             return 0
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
         return (last + 1) * itemsize(self.dtype)
 
     @property
@@ -123,6 +128,7 @@ class SourceTensor:
         return SourceTensor(self.name, self.place, offset, self.dtype, (len(rows), *self.shape[1:]), self.strides)
 
 
+@lru_cache
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -1,5 +1,6 @@
 """`neuron-prep`: picks the command, with `prepare` as the one that needs no name."""
 
+import gc
 import json
 import os
 import sys
@@ -12,6 +13,9 @@ from neuron_loader import __version__
 from neuron_loader.cli.streams import secure_streams
 
 COMMANDS = ("prepare", "plan", "verify", "generate", "compile", "serve", "doctor", "cache")
+_OBJECTS_BETWEEN_COLLECTIONS = (
+    20_000  # at Python's 700, a large plan is searched for cycles again and again as it grows
+)
 
 
 class _Commands(click.Group):
@@ -58,6 +62,7 @@ def cli() -> None:
 
 def main() -> None:
     secure_streams()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # The hub client's own bars would fight ours for the terminal.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -1,6 +1,8 @@
 """Matrices that are described and never held: rectangles of source data placed on a field of zeros.
 
 Transposing, padding, repeating heads, fusing and cutting into ranks are all arithmetic on those rectangles.
+None is ever changed. The commonest are not declared frozen, as that triples the cost of making one, and a model with
+many experts makes millions.
 """
 
 from collections.abc import Iterable, Sequence
@@ -72,7 +74,7 @@ class Rescaled:
 Source = SourceTensor | Constant | Scales | Quantized | Rescaled
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Block:
     """These rows and columns of a source, perhaps transposed, with their first element at (`top`, `left`)."""
 
@@ -99,12 +101,15 @@ class Block:
     def within(self, rows: range, columns: range, top: int = 0, left: int = 0) -> "Block | None":
         """The part inside a window, once the window's corner is moved to (`top`, `left`)."""
         down, across = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-        down = down[max(0, rows.start - self.top) : max(0, rows.stop - self.top)]
-        across = across[max(0, columns.start - self.left) : max(0, columns.stop - self.left)]
+        if rows.stop <= self.top or columns.stop <= self.left:
+            return None
+        if (above := rows.start - self.top) < 0:
+            top, above = top - above, 0
+        if (before := columns.start - self.left) < 0:
+            left, before = left - before, 0
+        down, across = down[above : rows.stop - self.top], across[before : columns.stop - self.left]
         if not down or not across:
             return None
-        top += max(0, self.top - rows.start)
-        left += max(0, self.left - columns.start)
         if self.transposed:
             down, across = across, down
         return Block(self.source, down, across, self.transposed, top, left)
@@ -114,7 +119,7 @@ def clip(blocks: Iterable[Block], rows: range, columns: range, top: int = 0, lef
     return [part for block in blocks if (part := block.within(rows, columns, top, left))]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Matrix:
     height: int
     width: int
@@ -140,7 +145,7 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
-        return Matrix(self.width, self.height, tuple(block.T for block in self.blocks))
+        return Matrix(self.width, self.height, tuple([block.T for block in self.blocks]))
 
     def pick(self, groups: Sequence[int | None], size: int) -> "Matrix":
         """Rearrange the rows, taken in groups of `size`. None stands for a group of zeros."""
@@ -179,7 +184,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     return Matrix(top, matrices[0].width, tuple(blocks))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class _Window:
     """Rank r sees `height` by `width` of the blocks, from r steps along `axis`. Past their end it sees zeros."""
 
@@ -193,7 +198,10 @@ class _Window:
     @property
     def T(self) -> "_Window":
         axis: Literal[0, 1, None] = None if self.axis is None else 0 if self.axis else 1
-        return _Window(tuple(block.T for block in self.blocks), self.width, self.height, axis, self.left, self.top)
+        return _Window(tuple([block.T for block in self.blocks]), self.width, self.height, axis, self.left, self.top)
+
+    def lowered(self, rows: int) -> "_Window":
+        return _Window(self.blocks, self.height, self.width, self.axis, self.top + rows, self.left)
 
     def seen_by(self, rank: int) -> list[Block]:
         row = rank * self.height if self.axis == 0 else 0
@@ -206,7 +214,7 @@ class _Window:
         return clip(self.blocks, range(rows), range(columns))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Split:
     """A matrix of the same shape for every rank. Its size does not grow with their number."""
 
@@ -216,7 +224,7 @@ class Split:
 
     @property
     def T(self) -> "Split":
-        return Split(self.width, self.height, tuple(window.T for window in self.windows))
+        return Split(self.width, self.height, tuple([window.T for window in self.windows]))
 
     @property
     def tensors(self) -> set[SourceTensor]:
@@ -241,7 +249,8 @@ def cut_rows(matrix: Matrix, tp: int) -> Split:
 
 
 def cut_columns(matrix: Matrix, tp: int) -> Split:
-    return cut_rows(matrix.T, tp).T
+    width = -(-matrix.width // tp)
+    return Split(matrix.height, width, (_Window(matrix.blocks, matrix.height, width, 1),))
 
 
 def copied(matrix: Matrix) -> Split:
@@ -258,7 +267,7 @@ def fuse(splits: Sequence[Split]) -> Split:
     windows: list[_Window] = []
     top = 0
     for split in splits:
-        windows += (replace(window, top=window.top + top) for window in split.windows)
+        windows += [window.lowered(top) for window in split.windows]
         top += split.height
     return Split(top, splits[0].width, tuple(windows))
 

@@ -17,7 +17,7 @@ HOST_EMBEDDING = "host_embedding.safetensors"
 _HEADER_ALIGNMENT = 4096  # so that tensors start on disk blocks
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Output:
     """One tensor for each of `ranks`. `{rank}` stands for the rank in its file name or its key."""
 
@@ -30,7 +30,7 @@ class Output:
     tiled: bool = False
     """Stored as out[a, n, k, b] = split[TILE * k + a, TILE * n + b]."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """Of one rank's tensor."""
         return math.prod(self.shape) * itemsize(self.dtype)

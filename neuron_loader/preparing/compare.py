@@ -53,6 +53,8 @@ def source_faults(stored: Callable[[str], Place], manifest: Manifest, order: Ord
 
 def with_same_weights(order: Order, manifests: Mapping[K, Manifest]) -> dict[K, Manifest]:
     """Those whose weights are what the order would give. The source is read only until none is left."""
+    if not manifests:
+        return {}
     headers, report = _header_checksums(order), order.reporter("Comparing with what is already prepared")
     left = {
         path: manifest

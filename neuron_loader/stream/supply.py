@@ -62,7 +62,7 @@ class Supply:
         """For each chunk of a span, the last output that may use it."""
         for number, output in enumerate(plan.outputs):
             for tensor in _stored_tensors(output):
-                span, indexes = _span(tensor), self._indexes(tensor, range(tensor.shape[0]))
+                span, indexes = self._chunks_of(tensor, tensor)
                 if span not in self._last_output:
                     self._last_output[span] = [0] * -(-span.size // geometry.chunk)
                 self._last_output[span][indexes.start : indexes.stop] = [number] * len(indexes)
@@ -151,20 +151,14 @@ class Supply:
         stored = (
             part for tensor in wanted for rows in union(wanted[tensor]) for part in computing.stored_parts(tensor, rows)
         )
-        size = self._geometry.chunk
-        return list(
-            {
-                Chunk(_span(tensor), index * size): None
-                for tensor, rows in stored
-                for index in self._indexes(tensor, rows)
-            }
-        )
+        found = (self._chunks_of(tensor, tensor.rows(rows)) for tensor, rows in stored)
+        return list({Chunk(span, index * self._geometry.chunk): None for span, indexes in found for index in indexes})
 
-    def _indexes(self, tensor: SourceTensor, rows: range) -> range:
-        """Which chunks of its span hold these rows of a stored tensor."""
-        part = tensor.rows(rows)
-        first = part.offset - _span(tensor).offset
-        return covering(range(first, first + part.extent), self._geometry.chunk)
+    def _chunks_of(self, tensor: SourceTensor, part: SourceTensor) -> tuple[Span, range]:
+        """A stored tensor's span, and which of its chunks hold `part` of the tensor."""
+        span = _span(tensor)
+        first = part.offset - span.offset
+        return span, covering(range(first, first + part.extent), self._geometry.chunk)
 
     def _start(self, chunk: Chunk) -> None:
         if path := chunk.span.place.path:
