@@ -63,6 +63,8 @@ class _Site(Handler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         time.sleep(hub.latency)
+        if path == f"/api/models/{REPO}":
+            path += "/revision/main"
         match = re.fullmatch(rf"/api/models/{REPO}/revision/(.+)|/{REPO}/resolve/([^/]+)/(.+)", path)
         if not match:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})

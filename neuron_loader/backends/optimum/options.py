@@ -56,8 +56,26 @@ _REFUSALS = (
         "Without continuous_batching, each new prompt from vLLM would overwrite the KV cache of the others",
         "Leave it out, or give --max-num-seqs 1",
     ),
+    Refusal(
+        lambda c: c.model.dense_layers and c.settings.max_num_seqs > 1,
+        "In the dense layers of a {family} model, optimum-neuron gives every sequence the result of the first",
+        "Give --max-num-seqs 1",
+    ),
     *common_refusals(LIBRARY),
+    Refusal(
+        lambda c: not _samples_on_device(c) and -c.model.vocab % c.tp,
+        "When it samples on the host, optimum-neuron takes the last {found} of this model's {model.vocab} tokens for "
+        "padding at --tp {tp}, and never produces them",
+        "Choose a --tp that divides {model.vocab}, or have it sample on the device, as it does with --max-num-seqs 1",
+    ),
 )
+
+
+def _samples_on_device(case: Case) -> bool:
+    """As the user says, or else as the library chooses. It avoids a fault of the runtime's with Qwen at tp 2."""
+    if (given := case.on("on_device_sampling")) is not None:
+        return bool(given)
+    return not (case.family in ("qwen2", "qwen3") and case.tp == 2 and case.settings.max_num_seqs > 1)
 
 
 def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:

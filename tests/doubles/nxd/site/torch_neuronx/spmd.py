@@ -22,11 +22,12 @@ def operator(schema):
     return register
 
 
-def allocate(size, stride, *, dtype, **_):
-    return torch.empty_strided(size, stride, dtype=dtype, device="meta" if mode() == "drop" else "cpu")
+def allocate(size, *_, dtype, **__):
+    return torch.empty(size, dtype=dtype, device="meta" if mode() == "drop" else "cpu")
 
 
-ATEN.impl("empty_strided", allocate, "PrivateUse1")  # where NxD puts states
+for name in ("empty_strided", "empty.memory_format"):
+    ATEN.impl(name, allocate, "PrivateUse1")  # where NxD puts states
 
 
 @operator("(Dict(str, Tensor)[] checkpoint) -> Dict(str, Tensor)[]")

@@ -45,6 +45,9 @@ def generate_hlo(func, example_inputs, input_output_aliases=None, **_):
 
     sources = {**dict(enumerate(example_inputs)), **{name: named[name] for name in states}, **named}
     stand_ins = {key: create_placeholder_tensor(tensor.shape, tensor.dtype) for key, tensor in sources.items()}
+    for index, tensor in enumerate(example_inputs):
+        if tensor.is_floating_point() and tensor.numel() > 1:  # a sampler may branch on its example's values
+            stand_ins[index] = tensor.to(torch_xla.device())
     # `func` gets clones, since a tensor that is changed in place is no longer known as a parameter.
     with torch.no_grad(), parameters_replaced(func, {id(named[name]): stand_ins[name] for name in named}):
         result = func(*(stand_ins[index].clone() for index in range(len(example_inputs))))
