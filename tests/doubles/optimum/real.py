@@ -46,6 +46,7 @@ def compile_here(folder):
 def run_graphs(folder, token_ids, prompt_length, by_itself=False):
     """Feed a prompt and then the other tokens one by one. Each answer is a row of logits, or a greedy token."""
     import torch
+
     from optimum.neuron import NeuronModelForCausalLM
 
     model = (
