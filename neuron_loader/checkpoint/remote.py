@@ -6,6 +6,7 @@ import os
 import random
 import re
 import tempfile
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, suppress
@@ -23,6 +24,7 @@ FIRST_DELAY = 0.25
 LONGEST_DELAY = 10.0
 LONGEST_RETRY_AFTER = 600.0
 READ_SIZE = 256 * KiB
+_FILLED_AT_ONCE = 8 * READ_SIZE
 _MEMO_VERSION = 1
 
 T = TypeVar("T")
@@ -43,6 +45,8 @@ class Response(NamedTuple):
     versions: Mapping[str, str]
     """ETags, by who gave them."""
     body: Iterator[bytes]
+    fill: Callable[[memoryview], int] = lambda buffer: 0
+    """In place of `body`, receives the next bytes straight into a buffer, and gives their count. 0 if it cannot."""
 
 
 def retrying(attempt: Callable[[], T], name: str, patience: float, attempts: int = ATTEMPTS) -> T:
@@ -119,6 +123,18 @@ class RemoteFile(Place):
             except Transient as failure:
                 failures = 1 if offset > began else failures + 1
                 _back_off(failure, failures, ATTEMPTS, self.name, cancelled)
+
+    def read_into(self, offset: int, buffer: memoryview, cancelled: Event | None = None) -> None:
+        """Tries once with no copy, which halves the processor's work. What that leaves undone is streamed.
+
+        Only the caller's thread ever writes to `buffer`, so no attempt that was given up can change it later.
+        """
+        done, last, deadline = 0, offset + len(buffer) - 1, time.monotonic() + self._patience
+        with suppress(Transient), self.request(offset, last) as response:
+            self._check(response, offset, last)
+            while time.monotonic() < deadline and (count := response.fill(buffer[done : done + _FILLED_AT_ONCE])):
+                done += count
+        super().read_into(offset + done, buffer[done:], cancelled)
 
     def _attempt(self, offset: int, end: int) -> Generator[bytes, None, None]:
         with self.request(offset, end - 1) as response:

@@ -1,8 +1,9 @@
 """Checkpoints under an S3 prefix. Credentials, region, endpoint and retries come from AWS's usual settings."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from http.client import HTTPException
 from typing import Any, Literal, get_args
 
 from neuron_loader.checkpoint.local import TEMPLATE_FOLDER
@@ -175,14 +176,24 @@ class S3Object(RemoteFile):
                 reply = self._client.get_object(**self._request, Range=f"bytes={first}-{last}")
                 try:
                     versions = {"s3": reply["ETag"]} if "ETag" in reply else {}
-                    body = reply["Body"].iter_chunks(READ_SIZE)
-                    yield Response(reply.get("ContentRange"), reply.get("ContentLength"), versions, body)
+                    body, fill = reply["Body"].iter_chunks(READ_SIZE), partial(_fill, reply["Body"])
+                    yield Response(reply.get("ContentRange"), reply.get("ContentLength"), versions, body, fill)
                 finally:
                     reply["Body"].close()
             except ClientError as error:
                 if _status(error) in (404, 412, 416):
                     raise self._changed("was replaced or deleted while it was being read") from None
                 raise
+
+
+def _fill(body: Any, buffer: memoryview) -> int:
+    """The `readinto` of botocore and of urllib3 copy, so this uses that of http.client beneath them, if it is there."""
+    with suppress(AttributeError, OSError, HTTPException):
+        count = int(body._raw_stream._fp.readinto(buffer))
+        if body._raw_stream.isclosed():  # drained, so the connection can serve again
+            body._raw_stream.release_conn()
+        return count
+    return 0
 
 
 def _status(error: Any) -> int:

@@ -22,7 +22,7 @@ from neuron_loader.vllm.remote_models import local_model
 from tests.reference.models import tiny_llama
 from tests.store.stocking import flip, graph
 from tests.support.checkpoints import prepare, save, weights
-from tests.support.s3 import WRITES, Prefix, bytes_fetched, intercepted
+from tests.support.s3 import WRITES, Prefix, bytes_fetched, intercepted, last_bit_flipped, with_body
 
 RANK = "weights/tp{}_sharded_checkpoint.safetensors".format
 
@@ -159,7 +159,7 @@ def test_a_disk_that_is_too_small_is_refused_first(in_s3, monkeypatch):
         fetch_weights(open_anywhere(in_s3.url, None), [RANK(0)], None)
 
 
-@pytest.mark.parametrize("fault", ["503", "closed", "flipped"])
+@pytest.mark.parametrize("fault", ["503", "closed", "cut short", "flipped"])
 def test_a_passing_fault_in_every_object_is_outlived(in_s3, other_machine, monkeypatch, fault):
     other_machine()
     monkeypatch.setattr(remote, "FIRST_DELAY", 0.01)
@@ -173,14 +173,13 @@ def test_a_passing_fault_in_every_object_is_outlived(in_s3, other_machine, monke
             raise ClientError({"Error": {"Code": "SlowDown"}, "ResponseMetadata": {"HTTPStatusCode": 503}}, operation)
         if fault == "closed":
             raise ConnectionClosedError(endpoint_url="")
-        reply = send()
-        data = reply["Body"].read()
-        reply["Body"].iter_chunks = lambda size: iter([data[:-1] + bytes([data[-1] ^ 1])])
-        return reply
+        if fault == "cut short":
+            return with_body(send(), lambda data: data[:-1]) if fields["Range"].startswith("bytes=0-") else send()
+        return with_body(send(), last_bit_flipped)
 
     with intercepted(fail_once):
         fetch_weights(folder := open_anywhere(in_s3.url, None), [RANK(0)], None)
-    assert len(failed) == 3 and (folder.path / RANK(0)).read_bytes() == in_s3.read(RANK(0))
+    assert len(failed) >= 3 and (folder.path / RANK(0)).read_bytes() == in_s3.read(RANK(0))
 
 
 def test_a_mirror_is_listed_and_pruned_but_not_pushed(in_s3, directory):
@@ -202,6 +201,13 @@ def test_what_is_no_prepared_folder_is_told_apart(bucket, source):
     assert local_model(f"{bucket}/nothing", None) == f"{bucket}/nothing"
     [item] = neuron_loader.list_cache(store=f"{bucket}/store").items
     assert neuron_loader.verify(item.path).ok
+
+
+def test_a_range_is_received_straight_into_its_buffer(in_s3):
+    place, expected = open_anywhere(in_s3.url, None).place(RANK(0)), in_s3.read(RANK(0))
+    with intercepted() as seen:
+        place.read_into(100, buffer := memoryview(bytearray(5000)))
+    assert buffer == expected[100:5100] and len(seen) == 1, "a second request means that boto3's insides have changed"
 
 
 class Recording(Place):

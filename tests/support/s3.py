@@ -1,10 +1,13 @@
 """Looks into a bucket on the local server, and meddles with what our S3 clients send and receive."""
 
+import io
 import threading
 from contextlib import contextmanager
 from unittest import mock
 
+import urllib3
 from botocore.client import BaseClient
+from botocore.response import StreamingBody
 
 from neuron_loader.checkpoint import s3
 
@@ -57,6 +60,22 @@ def intercepted(meddle=lambda operation, fields, send: send()):
 
     with mock.patch.object(BaseClient, "_make_api_call", call):
         yield seen
+
+
+def with_body(reply, change):
+    """A reply to GetObject, with other bytes."""
+    data = change(reply["Body"].read())
+    raw = urllib3.HTTPResponse(_Body(data), preload_content=False)
+    return reply | {"Body": StreamingBody(raw, reply["ContentLength"])}
+
+
+def last_bit_flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+class _Body(io.BytesIO):
+    def isclosed(self):
+        return self.closed or self.tell() == len(self.getbuffer())
 
 
 class Killed(BaseException):

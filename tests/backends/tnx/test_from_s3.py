@@ -9,7 +9,7 @@ from neuron_loader.errors import NeuronLoaderError
 from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import prepare, write_source
 from tests.backends.tnx.test_same_as_stock import ON_DEVICE
-from tests.support.s3 import Prefix, intercepted
+from tests.support.s3 import Prefix, intercepted, last_bit_flipped, with_body
 
 
 def logits_and_notes(path, harm=False):
@@ -22,8 +22,7 @@ def logits_and_notes(path, harm=False):
         reply, which = send(), (fields.get("Key"), fields.get("Range"))
         if harm and operation == "GetObject" and not which[1].startswith("bytes=0-") and which not in harmed:
             harmed.add(which)
-            data = reply["Body"].read()
-            reply["Body"].iter_chunks = lambda size: iter([data[:-1] + bytes([data[-1] ^ 1])])
+            return with_body(reply, last_bit_flipped)
         return reply
 
     with intercepted(flip_once):
