@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-
 from neuron_loader.backends import BACKENDS
 from neuron_loader.checkpoint import open_checkpoint
+from neuron_loader.checkpoint.hub import HubFolder
 from neuron_loader.errors import MiscomputedError, NeuronLoaderError, UnworkableError
 from neuron_loader.store.links import EXPORTED
 from neuron_loader.store.manifest import is_prepared
@@ -38,8 +36,8 @@ def is_exported(model: str, revision: str | None) -> bool:
     if os.path.isdir(model) or model.startswith("s3://"):
         return all(Path(model, name).exists() for name in EXPORTED)
     try:
-        return bool(hf_hub_download(model, "neuron_config.json", revision=revision))
-    except (OSError, ValueError, EntryNotFoundError):
+        return HubFolder(model, revision or "main", keep_download=False, progress=None).names.issuperset(EXPORTED)
+    except NeuronLoaderError:  # preparing it will say why
         return False
 
 

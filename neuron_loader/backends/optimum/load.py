@@ -17,7 +17,7 @@ def load_model(request: Request, graphs: Path) -> Any:
     from optimum.neuron import NeuronModelForCausalLM
 
     with loadable(request.folder, graphs, request.progress) as path:
-        _check_settings(graphs, keywords_for(request.folder, request.settings))
+        check_settings(graphs, keywords_for(request.folder, request.settings))
         check_rank_files(request.folder, request.settings, read_signature(path))
         try:
             return NeuronModelForCausalLM.from_pretrained(str(path))
@@ -28,7 +28,7 @@ def load_model(request: Request, graphs: Path) -> Any:
             ) from error
 
 
-def _check_settings(graphs: Path, keywords: dict[str, Any]) -> None:
+def check_settings(graphs: Path, keywords: dict[str, Any]) -> None:
     file = graphs / "neuron_config.json"
     recorded = json.loads(file.read_bytes())
     if name := next((name for name in keywords if recorded.get(name) != keywords[name]), None):

@@ -7,7 +7,7 @@ ours, and the hashes are taken as if it logged to the usual one.
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -22,20 +22,21 @@ def usual_work_folder() -> Path:
 
 @contextmanager
 def hashed_as_in(usual: Path) -> Iterator[None]:
-    from libneuronxla.neuron_cc_cache import CompileCache
-    from neuronx_distributed.trace import model_builder
-
     ours, theirs = (f"--logfile={folder}/" for folder in (Path(os.environ[WORK_FOLDER]).absolute(), usual))
-    hash_graph, hash_flags = model_builder.get_hash_module, CompileCache.get_compiler_flags_hash
+    with ExitStack() as patches:
+        # These are no public names. Should a release lack one, the cache is missed and the graphs are compiled.
+        with suppress(ImportError, AttributeError):
+            from libneuronxla.neuron_cc_cache import CompileCache
+            from neuronx_distributed.trace import model_builder
 
-    def graph_hash(graph: Any, flags: str) -> Any:
-        return hash_graph(graph, flags.replace(ours, theirs))
+            hash_graph, hash_flags = model_builder.get_hash_module, CompileCache.get_compiler_flags_hash
 
-    def flags_hash(flags: list[str]) -> Any:
-        return hash_flags([flag.replace(ours, theirs) for flag in flags])
+            def graph_hash(graph: Any, flags: str) -> Any:
+                return hash_graph(graph, flags.replace(ours, theirs))
 
-    with (
-        patch.object(model_builder, "get_hash_module", graph_hash),
-        patch.object(CompileCache, "get_compiler_flags_hash", staticmethod(flags_hash)),
-    ):
+            def flags_hash(flags: list[str]) -> Any:
+                return hash_flags([flag.replace(ours, theirs) for flag in flags])
+
+            patches.enter_context(patch.object(model_builder, "get_hash_module", graph_hash))
+            patches.enter_context(patch.object(CompileCache, "get_compiler_flags_hash", staticmethod(flags_hash)))
         yield

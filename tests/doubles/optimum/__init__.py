@@ -9,10 +9,16 @@ and torch-neuronx's metadata. What the library makes of a model is only ever tes
 import os
 from pathlib import Path
 
-from tests.doubles import nxd
+from tests.doubles import nxd, nxdi
 
 SITE = Path(__file__).parent / "site"
 HOST = Path(__file__).parent / "host"
+
+
+def environment():
+    """The variables that give a new process the small double."""
+    variables = nxdi.environment()
+    return variables | {"PYTHONPATH": os.pathsep.join([str(SITE), variables["PYTHONPATH"]])}
 
 
 def real_environment(device=None):
