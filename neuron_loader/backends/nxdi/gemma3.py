@@ -24,6 +24,10 @@ PLUS_ONE = "norms_plus_one"
 
 _MARKERS = "layer_boundary_markers"  # with these, each layer makes its own rotary table
 _PERIOD = 6
+_UNFIT = (
+    *("flash_decoding_enabled", "k_cache_transposed", "windowed_context_encoding_size"),
+    *("qkv_cte_nki_kernel_fuse_rope", "qkv_kernel_fuse_residual_add"),
+)
 
 
 def facts(family: str, settings: Settings) -> dict[str, bool]:
@@ -110,17 +114,7 @@ REFUSALS = (
         "NxD Inference 0.8 would give attn_block_tkg_nki_kernel_enabled Gemma 3's norms without their added 1",
         "Leave it out",
     ),
-    Refusal(
-        lambda c: first_on(
-            c,
-            (
-                *("flash_decoding_enabled", "k_cache_transposed", "qkv_cte_nki_kernel_fuse_rope"),
-                *("qkv_kernel_fuse_residual_add", "sequence_parallel_enabled", "windowed_context_encoding_size"),
-            ),
-        ),
-        "NxD Inference's Gemma 3 does not work with {found}",
-        """Give --neuron-config '{{"{found}": null}}'""",
-    ),
+    Refusal(lambda c: first_on(c, _UNFIT), "--neuron-config: {found} does not work with Gemma 3", "Leave it out"),
     Refusal(
         lambda c: c.model.hidden % c.tp,
         "NxD Inference needs --tp to divide Gemma 3's hidden size, {model.hidden}",

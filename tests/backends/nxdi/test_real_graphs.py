@@ -196,6 +196,7 @@ def test_8_bits_give_the_logits_of_the_stored_weights(tmp_path, check, family, o
     [
         pytest.param({"rope_scaling": LINEAR}, VLLM, id="as 4B, for vllm"),
         pytest.param({"num_key_value_heads": 1}, BUCKETS | {"neuron_config": {"fused_qkv": True}}, id="as 1B"),
+        pytest.param({}, {"neuron_config": {"sequence_parallel_enabled": True}}, id="split sequence"),
     ],
 )
 def test_gemma_3_gives_transformers_logits(tmp_path, check, fields, options):

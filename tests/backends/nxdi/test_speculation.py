@@ -7,11 +7,13 @@ import pytest
 from huggingface_hub import constants
 
 from neuron_loader import InputError, MismatchError, UnsupportedError, VerificationError, plan, verify
+from neuron_loader.checkpoint import s3
 from neuron_loader.request.resolve import settings_for
 from neuron_loader.store.manifest import open_folder
 from tests.backends.nxdi.test_options import logits, rank_file
 from tests.support import checkpoints
-from tests.support.checkpoints import CONFIG, SMALLER, decode, eagle_weights, save, weights
+from tests.support.checkpoints import CONFIG, SMALLER, contents, decode, eagle_weights, save, weights
+from tests.support.geometry import TINY, using
 from tests.support.hub import REPO, serving
 
 FUSED, EAGLE = "enable_fused_speculation", "enable_eagle_speculation"
@@ -85,15 +87,30 @@ def test_another_draft_is_another_folder_and_verify_reads_it(tmp_path, target, d
         settings_for(open_folder(folder), {"draft": other})
 
 
-def test_a_draft_streams_from_a_hub(tmp_path, target, draft, monkeypatch):
-    with serving(draft) as hub:
+@pytest.mark.parametrize("is_eagle", [False, True])
+def test_both_stream_from_afar_and_a_stopped_run_resumes(tmp_path, target, bucket, monkeypatch, is_eagle):
+    """Their tensors have the same names and shapes, so any that were taken for the other's would go unnoticed."""
+    tensors = eagle_weights(ONE_LAYER) if is_eagle else weights(ONE_LAYER, salt="draft")
+    draft, options = save(tmp_path / "draft", ONE_LAYER, tensors), {"quantize": "f8e4m3fn"}
+    expected = contents(prepare(target, draft=draft, **options).path)
+    for file in target.iterdir():
+        s3.client().upload_file(str(file), bucket.removeprefix("s3://"), f"target/{file.name}")
+
+    def stop_past_half(event):
+        if event.kind == "progress" and event.message == "Converting" and event.total / 2 < event.done < event.total:
+            raise KeyboardInterrupt
+
+    options |= {"draft": REPO, "out": tmp_path / "out", "force": True}
+    with serving(draft) as hub, using(TINY):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        streamed = prepare(target, draft=REPO, force=True)
-        assert verify(streamed.path, target).ok
+        with pytest.raises(KeyboardInterrupt):
+            prepare(f"{bucket}/target", progress=stop_past_half, **options)
+        streamed = prepare(f"{bucket}/target", **options)
+        assert verify(streamed.path, f"{bucket}/target").ok
     assert open_folder(streamed.path).manifest.source["draft"]["model"] == REPO
-    assert under("draft_model.", rank_file(streamed.path)) == under("", rank_file(prepare(draft).path))
+    assert contents(streamed.path) == expected
 
 
 def test_plan_counts_the_drafts_weights_and_cache(target, draft):
