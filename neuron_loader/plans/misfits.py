@@ -24,12 +24,13 @@ def missing(checkpoint: Checkpoint, name: str) -> InputError:
     absent = [prefix + each for each in needed if each not in stored and prefix + each not in stored]
     module = name.rpartition(".")[0]
     alike = [other for other in stored if f"{module}." in other and other.removeprefix(prefix) != f"{module}.weight"]
+    is_eagle = "fc.weight" in stored and name.endswith("input_layernorm.weight")
     return _of_another_kind(checkpoint) or InputError(
         f"{checkpoint.name} lacks tensor {absent[0]}, which its config.json calls for "
         f"(model_type {model.family}, layer count {model.layers})"
         + (f"; it has {tensors(alike)} instead." if alike else ".")
         + (f" It also lacks {some(absent[1:], 12)}." if absent[1:] else ""),
-        _SAME_MODEL,
+        "It looks like an EAGLE draft. Give it as --draft, beside its model." if is_eagle else _SAME_MODEL,
     )
 
 
