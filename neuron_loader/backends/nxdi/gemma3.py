@@ -114,7 +114,7 @@ REFUSALS = (
         "NxD Inference 0.8 would give attn_block_tkg_nki_kernel_enabled Gemma 3's norms without their added 1",
         "Leave it out",
     ),
-    Refusal(lambda c: first_on(c, _UNFIT), "--neuron-config: {found} does not work with Gemma 3", "Leave it out"),
+    Refusal(lambda c: first_on(c, _UNFIT), "--neuron-config: {found} is not supported for Gemma 3", "Leave it out"),
     Refusal(
         lambda c: c.model.hidden % c.tp,
         "NxD Inference needs --tp to divide Gemma 3's hidden size, {model.hidden}",

@@ -58,6 +58,8 @@ def completed(settings: Settings) -> Settings:
     added: dict[str, Any] = {LENGTH: _DEFAULT_LENGTH, FUSED: bool(settings.vllm) or LENGTH not in given}
     if is_eagle(settings):
         added |= {FUSED: True, EAGLE: True} | ({INPUT_NORM: True} if settings.draft_config[INPUT_NORM] else {})
+        if given.get("sequence_parallel_enabled"):  # with any other, the library gathers the draft's input twice
+            added["cc_pipeline_tiling_factor"] = 1
     return settings.with_default_keywords(added)
 
 
