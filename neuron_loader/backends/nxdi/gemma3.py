@@ -20,7 +20,7 @@ from neuron_loader.settings import Settings
 
 FAMILY = "gemma3_text"
 PLUS_ONE = "norms_plus_one"
-"""A fact of storage. 0.8 adds 1 to each norm's weight in its graphs, and 0.9 takes the sum, in bfloat16."""
+"""A fact of storage. 0.8 adds 1 to each norm's weight in its graphs, and 0.9 takes the sum, in 16 bits."""
 
 _MARKERS = "layer_boundary_markers"  # with these, each layer makes its own rotary table
 _PERIOD = 6

@@ -53,7 +53,9 @@ def served_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _files(settings: Settings, storage: Mapping[str, Any]) -> RankFiles:
     transposed = kernels.stored_transposed(storage)
-    small_dtype = "F32" if "cast_type" in storage else "BF16" if gemma3.PLUS_ONE in storage else None
+    small_dtype = "F32" if "cast_type" in storage else None
+    if gemma3.PLUS_ONE in storage and settings.dtype == "f32":  # the library casts its model to any type but this
+        small_dtype = "BF16"
     return replace(RankFiles.of(WEIGHTS, settings), transposed=transposed, small_dtype=small_dtype)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from neuron_loader import InputError, UnsupportedError, plan, verify
 from neuron_loader.backends import open_model
+from neuron_loader.dtypes import NUMPY
 from tests.backends.nxdi.test_options import rank_file
 from tests.reference.models import logits_of, random_checkpoint
 from tests.support import cases, checkpoints
@@ -44,12 +45,12 @@ def test_the_defaults_are_those_with_which_the_graphs_are_right(source):
     assert plan(source, instance="inf2.xlarge", for_vllm="none").largest.max_model_len == 64
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f32"])
-def test_only_0_9_stores_the_norms_plus_one(source, dtype):
+@pytest.mark.parametrize(("dtype", "stored"), [("bf16", "bfloat16"), ("f16", "float16"), ("f32", "bfloat16")])
+def test_only_0_9_stores_the_norms_plus_one(source, dtype, stored):
     old, new = (prepare(source, for_library=release, dtype=dtype).path for release in ("0.8", "0.9"))
     before, after = (rank_file(folder)["norm.weight"] for folder in (old, new))
-    assert after.dtype.name == "bfloat16"
-    np.testing.assert_array_equal(after, (before.astype(np.float32) + 1).astype(after.dtype))
+    assert after.dtype.name == stored
+    np.testing.assert_array_equal(after, (before.astype(np.float32) + 1).astype(NUMPY["BF16"]).astype(after.dtype))
     assert verify(new, source).ok
 
 
