@@ -1,26 +1,29 @@
-"""How soon the largest models start to be written at tp 64, in what memory, and what all their scheduling costs.
+"""How long the largest models take to plan and to start writing at tp 64, and what all their scheduling costs.
 
     python -m benchmarks.large_models WORK_DIR
 
 The checkpoints are holes and the output is not allocated, so this needs about 2 GB of disk. Each run is stopped early.
+Seconds are on the clock, from the start of a new process, and are the median of three.
 """
 
+import json
 import math
-import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from unittest import mock
-
-from benchmarks.make_checkpoint import SHAPES, make_checkpoint
 
 MODELS = [("llama-3-405b", "tnx"), ("llama-3-405b", "nxdi"), ("qwen3-235b", "nxdi")]
 STOP_AT = 1 << 30
+ROUNDS = 3
 
 
-class Enough(Exception):
+class Enough(BaseException):
     pass
 
 
@@ -29,50 +32,73 @@ def allocate_sparsely(path, size):
     os.truncate(path, size)
 
 
-def run(source, layout, out):
-    import neuron_loader
+def start_converting(*words, schedule_all):
+    """In a new process: run the command line until STOP_AT bytes are written, and print the figures."""
+    from neuron_loader.cli import main, progress
     from neuron_loader.host.memory import peak_rss
     from neuron_loader.preparing import convert
-    from neuron_loader.stream.schedule import schedule
-    from neuron_loader.stream.supply import Supply
 
-    first_byte = []
+    figures = {}
 
-    def progress(event):
-        if event.done and not first_byte:
-            first_byte.append(time.process_time())
+    def watch(_, event):
+        if event.done:
+            figures.setdefault("first band", time.monotonic())
         if event.done > STOP_AT:
             raise Enough
 
     with (
+        mock.patch.object(sys, "argv", ["neuron-prep", *words]),
+        mock.patch.object(progress.Display, "__call__", watch),
         mock.patch.object(convert, "free_disk", return_value=math.inf),
         mock.patch.object(convert.linux, "allocate", allocate_sparsely),
         mock.patch.object(convert, "execute", wraps=convert.execute) as execute,
+        suppress(Enough),
     ):
-        try:
-            neuron_loader.prepare(
-                source, out=out, tp=64, layout=layout, for_vllm="none", compile="skip", progress=progress
-            )
-        except Enough:
-            peak = peak_rss()
+        main.main()
+    figures["peak"] = peak_rss()
+    if schedule_all:
+        figures["scheduling"] = scheduling_seconds(*execute.call_args.args[:2])
+    print(json.dumps(figures))
 
-    plan, geometry = execute.call_args.args[:2]
+
+def scheduling_seconds(plan, geometry):
+    from neuron_loader.stream.schedule import schedule
+    from neuron_loader.stream.supply import Supply
+
     began = time.process_time()
-    supply = Supply(plan, geometry, out, None)
-    with mock.patch.object(supply, "_start", lambda chunk: None):
-        tasks = sum(1 for _ in supply.errands(schedule(plan, geometry, {}, None)))
-    seconds = time.process_time() - began
-    print(f"| {source.name} | {layout} | {first_byte[0]:.1f} | {peak >> 20} | {tasks} | {seconds:.1f} |", flush=True)
+    supply = Supply(plan, geometry, None, None)
+    supply._start = lambda chunk: None
+    for _ in supply.errands(schedule(plan, geometry, {}, None)):
+        pass
+    return time.process_time() - began
 
 
-if __name__ == "__main__":
-    print("| shapes | layout | CPU seconds to the first band | peak RSS, MiB | tasks | CPU seconds to schedule all |")
-    print("|---|---|---|---|---|---|")
+def measure(source, layout, schedule_all):
+    flags = [str(source), "--tp", "64", "--layout", layout, "--for-vllm", "none"]
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-m", "neuron_loader", "plan", *flags], check=True, capture_output=True)
+    planning = time.monotonic() - began
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        words = [*flags, "--compile", "skip", "--out", f"{scratch}/out"]
+        code = f"import benchmarks.large_models as own; own.start_converting(*{words}, schedule_all={schedule_all})"
+        began = time.monotonic()
+        figures = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    return figures | {"plan": planning, "first band": figures["first band"] - began}
+
+
+def main():
+    from benchmarks.make_checkpoint import SHAPES, make_checkpoint
+
+    print("| shapes | layout | `plan`, s | first band written, s | peak RSS, MiB | scheduling it all, CPU s |")
+    print("|---" * 6 + "|")
     for name, layout in MODELS:
         with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
             source = make_checkpoint(Path(scratch, name), SHAPES[name], sparse=True)
-            child = multiprocessing.get_context("spawn").Process(
-                target=run, args=(source, layout, Path(scratch, "out"))
-            )
-            child.start()
-            child.join()
+            runs = [measure(source, layout, schedule_all=not index) for index in range(ROUNDS)]
+        plan, first = (median(run[key] for run in runs) for key in ("plan", "first band"))
+        peak = max(run["peak"] for run in runs) >> 20
+        print(f"| {name} | {layout} | {plan:.1f} | {first:.1f} | {peak} | {runs[0]['scheduling']:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

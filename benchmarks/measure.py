@@ -1,16 +1,13 @@
-"""Runs one command with a cold page cache, and records its time, its memory and the page cache of its output."""
+"""Runs one command with a cold page cache, and records its time and its memory."""
 
 import os
 import subprocess
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import psutil
-
-SAMPLE_SECONDS = 0.25
+EVICT_SECONDS = 0.25
 
 
 def evict(folder, flush=True):
@@ -28,7 +25,7 @@ def kept_cold(folder):
     ended = threading.Event()
 
     def keep():
-        while not ended.wait(SAMPLE_SECONDS):
+        while not ended.wait(EVICT_SECONDS):
             evict(folder, flush=False)
 
     keeper = threading.Thread(target=keep)
@@ -52,36 +49,15 @@ def measure(command, work, environment=None):
     with tempfile.NamedTemporaryFile("r") as report, tempfile.TemporaryFile("w+") as log:
         # GNU time, because a child of this process would inherit its ru_maxrss.
         timed = ["time", "-o", report.name, "-f", "%M %U %S", *map(str, command)]
-        before = psutil.disk_io_counters()
-        began, timeline, ended = time.monotonic(), [], threading.Event()
-        child = subprocess.Popen(timed, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
-
-        def sample():
-            while not ended.wait(SAMPLE_SECONDS):
-                with suppress(psutil.Error):
-                    rss = sum(process.memory_info().rss for process in psutil.Process(child.pid).children(True))
-                    timeline.append((round(time.monotonic() - began, 2), rss, _dirty()))
-
-        sampler = threading.Thread(target=sample)
-        sampler.start()
-        status = child.wait()
-        ended.set()
+        began = time.monotonic()
+        status = subprocess.call(timed, stdout=log, stderr=log, env={**os.environ, **(environment or {})})
         subprocess.run(["sync", "-f", work], check=True)
-        seconds, after = time.monotonic() - began, psutil.disk_io_counters()
-        sampler.join()
+        seconds = time.monotonic() - began
         if status:
             log.seek(0)
             raise RuntimeError(f"{command} ended with {status}:\n{log.read()[-2000:]}")
         peak, user, system = map(float, report.read().split())
-    return {
-        "seconds": seconds,
-        "cpu": user + system,
-        "peak_rss": peak * 1024,
-        "peak_dirty": max((dirty for *_, dirty in timeline), default=0),
-        "disk_read": after.read_bytes - before.read_bytes,
-        "disk_written": after.write_bytes - before.write_bytes,
-        "timeline": [(at, rss) for at, rss, _ in timeline],
-    }
+    return {"seconds": seconds, "cpu": user + system, "peak_rss": peak * 1024}
 
 
 def cached_bytes(folder):
@@ -89,9 +65,3 @@ def cached_bytes(folder):
     files = [str(path) for path in folder.rglob("*.safetensors")]
     listing = subprocess.run(["fincore", "--bytes", "--noheadings", "--output", "RES", *files], capture_output=True)
     return sum(map(int, listing.stdout.split()))
-
-
-def _dirty():
-    """Of the whole machine, which should be otherwise idle."""
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(("Dirty:", "Writeback:")))
