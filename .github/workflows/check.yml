@@ -17,4 +17,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # Ray's tests run in a network namespace of their own, which Ubuntu otherwise refuses.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: scripts/check

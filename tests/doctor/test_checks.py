@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pytest
 
-from neuron_loader import diagnose
+from neuron_loader import diagnose, native
 from neuron_loader.api.doctor import examine_host
 from neuron_loader.doctor import checks, sdk_cache
 from neuron_loader.host import packages
@@ -19,6 +19,7 @@ from neuron_loader.remedies import RULES
 from neuron_loader.units import GiB
 from tests.doctor.samples import HALFWAY, PREPARE, SAMPLES, SERVING, START
 from tests.host.trees import install, make_host, write
+from tests.support.kernels import numpy_only
 
 PLUGIN = "[vllm.general_plugins]\nneuron_loader = some_plugin:register\n"
 SOUND = {
@@ -128,6 +129,12 @@ FAULTS = {
     "plugin-disabled": lambda host: host.env(NEURON_LOADER_DISABLE=1),
     "plugin-broken": lambda host: host.plugin(source="import no_such_module"),
 }
+
+
+def test_it_says_whether_the_kernels_are_compiled(host):
+    assert host.examine().facts["kernels"].startswith("compiled") == native.BUILT
+    with numpy_only():
+        assert host.examine().facts["kernels"] == "not built, so NumPy does the work"
 
 
 def test_a_sound_host_has_no_finding(host):
