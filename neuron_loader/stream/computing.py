@@ -36,6 +36,20 @@ class ComputedWindow:
         words = covering(wanted, _WHOLE_WORDS)
         columns = range(formula.shape[1])[words.start * _WHOLE_WORDS : words.stop * _WHOLE_WORDS]
         result = np.empty((len(rows), len(columns)), carrier(self.place.dtype))
+        self._fill(rows, columns, result)
+        return result[:, wanted.start - columns.start :][:, : len(wanted)]
+
+    def make_in(self, part: tuple[slice, slice], target: Array) -> bool:
+        """Compute a part in `target` itself, which saves a copy. False if it does not suit the kernels."""
+        rows, columns = self.rows[part[0]], self.columns[part[1]]
+        has_rows = target.strides[1] == target.itemsize
+        is_whole_words = columns.start % _WHOLE_WORDS == len(columns) % _WHOLE_WORDS == 0
+        if suits := has_rows and is_whole_words and target.dtype == carrier(self.place.dtype):
+            self._fill(rows, columns, target)
+        return suits
+
+    def _fill(self, rows: range, columns: range, result: Array) -> None:
+        formula = self.place.formula
 
         def at(down: range, across: range) -> Array:
             return result[down.start - rows.start :, across.start - columns.start :][: len(down), : len(across)]
@@ -50,7 +64,6 @@ class ComputedWindow:
                         at(*tile)[...] = values
                     else:
                         kernels.narrow(values, at(*tile))
-        return at(rows, wanted)
 
 
 def stored_parts(tensor: SourceTensor, rows: range) -> list[tuple[SourceTensor, range]]:

@@ -14,6 +14,7 @@ from neuron_loader.errors import InputError
 from neuron_loader.plans.matrix import Block, Constant, Quantized, Rescaled, Scales
 from neuron_loader.stream import kernels
 from neuron_loader.stream.budget import Geometry
+from neuron_loader.stream.computing import ComputedWindow
 from neuron_loader.stream.schedule import MAX_STRIPS, Band, Measure, union
 from neuron_loader.stream.supply import Windows
 from neuron_loader.units import round_up
@@ -108,20 +109,31 @@ class Renderer:
                 for rows, mapped in windows:
                     for block, whole_target in targets:
                         first, last = max(rows.start, block.rows.start), min(rows.stop, block.rows.stop)
-                        if first >= last:
-                            continue
-                        columns = slice(block.columns.start, block.columns.stop)
-                        source = mapped[first - rows.start : last - rows.start, columns]
-                        target = whole_target[first - block.rows.start : last - block.rows.start]
-                        if isinstance(block.source, Quantized):
-                            of = block.source.scales
-                            scales = magnitudes[of].scales
-                            scales = scales[first:last, None] if of.axis == 0 else scales[None, columns]
-                            self._kernels.quantize(source, target, scales, of.scheme)
-                        elif isinstance(block.source, Rescaled):
-                            target[...] = widen(source) * magnitudes[block.source.scales].scales[columns]
-                        else:
-                            self._kernels.convert(source, target)
+                        if first < last:
+                            target = whole_target[first - block.rows.start : last - block.rows.start]
+                            self._fill(target, block, range(first, last), mapped, rows.start, magnitudes)
+
+    def _fill(
+        self,
+        target: Array,
+        block: Block,
+        rows: range,
+        window: Array | ComputedWindow,
+        top: int,
+        magnitudes: Mapping[Scales, Magnitudes],
+    ) -> None:
+        """Make these `rows` of a block, from a window that begins at the row `top` of its tensor."""
+        columns = slice(block.columns.start, block.columns.stop)
+        part = slice(rows.start - top, rows.stop - top), columns
+        if isinstance(block.source, Quantized):
+            of = block.source.scales
+            scales = magnitudes[of].scales
+            scales = scales[rows.start : rows.stop, None] if of.axis == 0 else scales[None, columns]
+            self._kernels.quantize(window[part], target, scales, of.scheme)
+        elif isinstance(block.source, Rescaled):
+            target[...] = widen(window[part]) * magnitudes[block.source.scales].scales[columns]
+        elif not (isinstance(window, ComputedWindow) and window.make_in(part, target)):
+            self._kernels.convert(window[part], target)
 
     def _reserve(self, size: int) -> None:
         padding = 2 * MAX_STRIPS * mmap.PAGESIZE
