@@ -11,17 +11,19 @@ from neuron_loader.dtypes import itemsize
 from neuron_loader.families.family import Family
 
 # Each is cut out wherever it makes up whole parts of a name.
-_WRAPPERS = {
-    "torch.compile": r"_orig_mod",
-    "DDP and DeepSpeed": r"module",
-    "FSDP": r"_fsdp_wrapped_module|_fpw_module",
-    "activation checkpointing": r"_checkpoint_wrapped_module",
-    "Lightning": r"_forward_module",
-    "TRL's value head": r"pretrained_model",
-    "PEFT": r"base_model\.model|base_layer",
-}
-_ANY_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(_WRAPPERS.values())})\.")
-_BOOKKEEPING = re.compile(r"\._extra_state$")  # Transformer Engine's, which holds no weight
+_WRAPPERS = (
+    "_orig_mod.",  # torch.compile
+    "module.",  # DDP and DeepSpeed
+    "_fsdp_wrapped_module.",  # FSDP
+    "_fpw_module.",  # FSDP
+    "_checkpoint_wrapped_module.",  # activation checkpointing
+    "_forward_module.",  # Lightning
+    "pretrained_model.",  # TRL's value head
+    "base_model.model.",  # PEFT
+    "base_layer.",  # PEFT
+)
+_ANY_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, _WRAPPERS))})")
+_BOOKKEEPING = "._extra_state"  # Transformer Engine's, which holds no weight
 _FUSED_EXPERTS = re.compile(r"(.*\.)mlp\.experts\.(gate_up_proj|down_proj)")
 
 Tensors = Mapping[str, SourceTensor]
@@ -45,8 +47,10 @@ def renamed(tensors: Tensors, names: Mapping[str, str]) -> dict[str, SourceTenso
 
 def as_transformers_saves(tensors: Tensors, family: Family | None) -> dict[str, SourceTensor]:
     """The same values, under the names that `save_pretrained` gives the plain model."""
-    kept = {name: tensor for name, tensor in tensors.items() if not _BOOKKEEPING.search(name)}
-    plain = renamed(kept, {name: unwrapped(name) for name in kept})
+    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(_BOOKKEEPING)}
+    names = " ".join(kept)
+    is_wrapped = any(wrapper in names for wrapper in _WRAPPERS)  # far quicker than trying each name
+    plain = renamed(kept, {name: unwrapped(name) for name in kept}) if is_wrapped else kept
     return _unfused(plain, family) if family and family.router else plain
 
 
@@ -54,7 +58,7 @@ def _unfused(tensors: dict[str, SourceTensor], family: Family) -> dict[str, Sour
     """transformers 5 holds a layer's experts in two tensors, and can save them so."""
     result, routers = dict(tensors), {}
     for name, tensor in tensors.items():
-        if (match := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
+        if len(tensor.shape) == 3 and (match := _FUSED_EXPERTS.fullmatch(name)):
             layer, modules = match[1], family.mlp_in if match[2] == "gate_up_proj" else (family.mlp_out,)
             limits.require_few_enough(len(result) + tensor.shape[0] * len(modules), tensor.place.name)
             experts = {part.name: part for part in _experts(tensor, [layer + module for module in modules])}
@@ -62,7 +66,7 @@ def _unfused(tensors: dict[str, SourceTensor], family: Family) -> dict[str, Sour
                 del result[name]
                 result |= experts
                 routers[f"{layer}mlp.gate.weight"] = f"{layer}{family.router}.weight"
-    return renamed(result, {old: new for old, new in routers.items() if old in result})
+    return renamed(result, {old: new for old, new in routers.items() if old in result}) if routers else result
 
 
 def _experts(fused: SourceTensor, modules: list[str]) -> Iterator[SourceTensor]:

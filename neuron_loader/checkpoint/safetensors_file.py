@@ -54,7 +54,7 @@ def are_counts(values: object) -> bool:
 
 def _tensor(name: str, entry: Any, place: Place, data_start: int) -> SourceTensor:
     fields = entry if isinstance(entry, dict) else {}
-    dtype, shape, offsets = (fields.get(field, False) for field in ("dtype", "shape", "data_offsets"))
+    dtype, shape, offsets = fields.get("dtype"), fields.get("shape", False), fields.get("data_offsets", False)
     if not (isinstance(dtype, str) and are_counts(shape) and are_counts(offsets) and len(offsets) == 2):
         raise _damaged(place, f"tensor {name} lacks a sound dtype, shape or data_offsets")
     begin, end = offsets

@@ -79,16 +79,15 @@ def gguf_error(name: str) -> InputError:
 def _require_shallow(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     for _ in range(limits.MAX_JSON_DEPTH):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in values if isinstance(value, dict | list)]
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in inside for value in values if type(value) in (dict, list)]
     if level:
         raise RecursionError
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in data and data[key] != value:
+    data = dict(pairs)
+    for key, value in pairs if len(data) < len(pairs) else ():
+        if value is not data[key] and value != data[key]:
             raise ValueError(f"{key!r} appears twice, with different values")
-        data[key] = value
     return data

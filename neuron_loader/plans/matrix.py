@@ -90,13 +90,21 @@ class Block:
         return Block(self.source, self.rows, self.columns, not self.transposed, self.left, self.top)
 
     @property
+    def bottom(self) -> int:
+        return self.top + len(self.columns if self.transposed else self.rows)
+
+    @property
+    def right(self) -> int:
+        return self.left + len(self.rows if self.transposed else self.columns)
+
+    @property
     def tensor(self) -> SourceTensor | None:
         """The tensor whose bytes it reads, if any."""
+        if isinstance(self.source, SourceTensor):
+            return self.source
         if isinstance(self.source, Quantized):
             return self.source.scales.tensor
-        if isinstance(self.source, Rescaled):
-            return self.source.stored
-        return self.source if isinstance(self.source, SourceTensor) else None
+        return self.source.stored if isinstance(self.source, Rescaled) else None
 
     def within(self, rows: range, columns: range, top: int = 0, left: int = 0) -> "Block | None":
         """The part inside a window, once the window's corner is moved to (`top`, `left`)."""
@@ -209,8 +217,10 @@ class _Window:
         rows, columns = range(row, row + self.height), range(column, column + self.width)
         return clip(self.blocks, rows, columns, self.top, self.left)
 
-    def seen_by_any(self, tp: int) -> list[Block]:
+    def seen_by_any(self, tp: int) -> Sequence[Block]:
         rows, columns = self.height * (tp if self.axis == 0 else 1), self.width * (tp if self.axis == 1 else 1)
+        if all(block.bottom <= rows and block.right <= columns for block in self.blocks):
+            return self.blocks
         return clip(self.blocks, range(rows), range(columns))
 
 
@@ -229,7 +239,7 @@ class Split:
     @property
     def tensors(self) -> set[SourceTensor]:
         """Those whose bytes any rank reads."""
-        return {block.tensor for window in self.windows for block in window.blocks if block.tensor}
+        return {tensor for window in self.windows for block in window.blocks if (tensor := block.tensor)}
 
     def padded(self, height: int) -> "Split":
         """With zeros below each rank's share."""

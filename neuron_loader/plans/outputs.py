@@ -35,6 +35,11 @@ class Output:
         """Of one rank's tensor."""
         return math.prod(self.shape) * itemsize(self.dtype)
 
+    @cached_property
+    def tensors(self) -> tuple[SourceTensor, ...]:
+        """Those whose bytes it reads."""
+        return tuple(self.split.tensors)
+
     @property
     def files(self) -> set[str]:
         return {Piece(self, rank).file for rank in self.ranks}
@@ -105,6 +110,15 @@ class Plan:
                 piece = Piece(output, rank)
                 files.setdefault(piece.file, []).append(piece)
         return files
+
+    def headers(self) -> dict[str, bytes]:
+        """By file. Ranks whose files name their tensors alike share one."""
+        made: dict[tuple[tuple[Output, str], ...], bytes] = {}
+        headers = {}
+        for name, pieces in self.files.items():
+            contents = tuple([(piece.output, piece.key) for piece in pieces])
+            headers[name] = made[contents] = made.get(contents) or header(pieces)
+        return headers
 
 
 def header(pieces: Sequence[Piece]) -> bytes:

@@ -15,7 +15,7 @@ from neuron_loader.checkpoint.limits import keeping_to
 from neuron_loader.checkpoint.text import read_json
 from neuron_loader.checkpoint.types import Place, is_licence
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.plans.outputs import Piece, header
+from neuron_loader.plans.outputs import Piece
 from neuron_loader.preparing.convert import require_unchanged
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.checking import Fault
@@ -98,7 +98,7 @@ def _says_the_same(stored: Callable[[str], Place], name: str, order: Order) -> b
 
 
 def _header_checksums(order: Order) -> dict[str, str]:
-    return {name: checksum(header(pieces)) for name, pieces in order.plan.files.items()}
+    return {name: checksum(header) for name, header in order.plan.headers().items()}
 
 
 def _has(manifest: Manifest, piece: Piece, digest: str) -> bool:

@@ -11,7 +11,7 @@ from neuron_loader import __version__
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.files import free_disk
-from neuron_loader.plans.outputs import Piece, Plan, header, offsets
+from neuron_loader.plans.outputs import Piece, Plan, offsets
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.disk import sync, write_synced
 from neuron_loader.store.journal import Reached, extend_journal, read_journal, start_journal
@@ -34,7 +34,7 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
     checkpoint, plan, geometry, report = order.checkpoint, order.plan, order.geometry, order.reporter("Converting")
     folder, journal, job = work / NEW, work / "journal", f"{__version__} {order.key}"
     entries = read_journal(journal, job)
-    headers = {name: header(pieces) for name, pieces in plan.files.items()}
+    headers = plan.headers()
     sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
     begun_files = {entry.file for entry in (entries or {}).values()}
     if entries is None or any(size_fault(folder / name, FileRecord(sizes[name], "")) for name in begun_files):

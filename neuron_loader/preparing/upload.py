@@ -11,7 +11,7 @@ from neuron_loader import __version__
 from neuron_loader.checkpoint.types import SourceChangedError
 from neuron_loader.checkpoint.waiting import DaemonPool
 from neuron_loader.errors import ResourceError
-from neuron_loader.plans.outputs import Piece, Plan, header, offsets
+from neuron_loader.plans.outputs import Piece, Plan, offsets
 from neuron_loader.preparing.convert import JOURNAL_EVERY, require_unchanged
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.bucket import Bucket, part_size
@@ -141,7 +141,7 @@ class _Layout(NamedTuple):
 
 
 def _layout(plan: Plan) -> _Layout:
-    headers = {name: header(pieces) for name, pieces in plan.files.items()}
+    headers = plan.headers()
     sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
     starts = {piece: at for name in headers for piece, at in offsets(plan.files[name], len(headers[name]))}
     return _Layout(headers, sizes, starts)

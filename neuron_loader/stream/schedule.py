@@ -160,8 +160,7 @@ def _strips(piece: Piece, blocks: list[Block], cuts: list[range]) -> list[Strip]
     ]
     ends = [rows.stop for rows, _, _ in slots]
     for block in blocks:
-        bottom = block.top + len(block.columns if block.transposed else block.rows)
-        for rows, top, strip in slots[bisect_right(ends, block.top) : bisect_right(ends, bottom - 1) + 1]:
+        for rows, top, strip in slots[bisect_right(ends, block.top) : bisect_right(ends, block.bottom - 1) + 1]:
             if part := block.within(rows, columns, top):
                 strip.blocks.append(part)
     return strips

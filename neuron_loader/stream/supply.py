@@ -217,7 +217,7 @@ def spool_bytes(plan: Plan) -> int:
 
 def _stored_tensors(output: Output) -> list[SourceTensor]:
     """All that an output's tasks may read. One that holds only scales may have to measure them."""
-    tensors = output.split.tensors | {scales.tensor for scales in scales_in(output)}
+    tensors = {*output.tensors, *(scales.tensor for scales in scales_in(output))}
     return [part for tensor in tensors for part, _ in computing.stored_parts(tensor, range(tensor.shape[0]))]
 
 
