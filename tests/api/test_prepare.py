@@ -53,7 +53,8 @@ def test_auto_layout_says_why(tmp_path):
     events = []
     prepared = prepare(source_of("nxdi/qwen3-tp2-tied", tmp_path), layout="auto", progress=events.append)
     assert prepared.settings.layout == "nxdi"
-    assert "only it supports this qwen3" in events[0].message
+    assert "because no Neuron library for this model is installed" in events[0].message
+    assert "--layout optimum is for" in events[0].message and "--layout tnx" not in events[0].message
 
 
 def test_only_what_changes_bytes_is_in_the_key(source):

@@ -39,6 +39,7 @@ def replace(out, tmp_path):
         source, events = tmp_path / "v2", []
         if not source.exists():
             save(source, CONFIG | {"eos_token_id": 2} | (config or {}), weights(salt="v2"))
+            write(source / "tokenizer.json", "{}")
         keywords = {"out": out, "layout": "nxdi", "progress": events.append, **keywords}
         return prepare(source, **keywords), " ".join(event.message for event in events if event.kind == "warning")
 

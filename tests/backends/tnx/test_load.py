@@ -197,7 +197,8 @@ def failure_and_device_calls(folder, options, load=neuron_loader.load):
     from transformers_neuronx import decoder, ops, quantize, utils
 
     def library():
-        return [dict(vars(owner)) for owner in (ops, quantize, utils, decoder.DecoderLayer)]
+        owners = ops, quantize, utils, decoder.DecoderLayer
+        return [{**vars(owner), "__slotnames__": None} for owner in owners]  # `copy` leaves that on a class
 
     before = library()
     device.calls.clear()
