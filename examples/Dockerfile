@@ -8,7 +8,7 @@ FROM ${BASE}
 
 COPY pyproject.toml setup.py README.md LICENSE /src/
 COPY neuron_loader /src/neuron_loader
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir "/src[s3]"
 
 # Keep this on a volume, and later starts neither convert nor compile.
 ENV NEURON_LOADER_CACHE=/cache

@@ -32,18 +32,20 @@ class Pace:
     """How a fetch went, for the log."""
 
     nbytes: int = 0
-    waited: float = 0
-    """The seconds in which the taker had nothing to take."""
+    busy: float = 0
+    """The seconds that the taker spent on what it was given."""
+    idle: float = 0
+    """Those in which it had nothing to take, once the first bytes had come."""
     began: float = field(default_factory=time.monotonic)
 
     def describe(self, source: str, taker: str) -> str:
         """A taker that is the slower of the two hardly ever waits."""
         seconds = time.monotonic() - self.began
-        slower = "network" if self.waited > seconds / 10 else taker
+        slower = "network" if self.idle > self.busy / 10 else taker
         return (
             f"Fetched {format_size(self.nbytes)} from {source} in {seconds:.1f} s, at "
             f"{format_size(self.nbytes / seconds)}/s. The {slower} set that rate: the {taker} was busy for "
-            f"{seconds - self.waited:.1f} s, and waited for {self.waited:.1f} s."
+            f"{self.busy:.1f} s, and waited for {self.idle:.1f} s."
         )
 
 
@@ -78,9 +80,11 @@ def prefetched(groups: Sequence[Sequence[Span]], ahead: int, pace: Pace) -> Gene
                 began = time.monotonic()
                 for fetch in fetches.pop(current, ()):
                     fetch.result()
-                pace.waited += time.monotonic() - began
+                arrived = time.monotonic()
+                pace.idle += arrived - began if pace.nbytes else 0
                 pace.nbytes += taken
                 yield buffers.pop(current) if taken else [_buffer(0) for _ in group]
+                pace.busy += time.monotonic() - arrived
         finally:
             cancelled.set()
             for fetch in (fetch for waiting in fetches.values() for fetch in waiting):

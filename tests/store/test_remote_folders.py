@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -219,6 +220,18 @@ class Recording(Place):
     def stream(self, offset, size, cancelled=None):
         self.asked = max(self.asked, offset + size)
         yield bytes(at % 251 for at in range(offset, offset + size))
+
+
+@pytest.mark.parametrize(("slow", "named"), [("place", "network"), ("taker", "disk")])
+def test_the_log_names_what_set_the_rate(slow, named):
+    class Slow(Recording):
+        def stream(self, offset, size, cancelled=None):
+            time.sleep(offset / 10 if slow == "place" else 0)
+            return super().stream(offset, size)
+
+    for _ in prefetched([[Span(Slow(), offset, 1)] for offset in range(3)], 10, pace := Pace()):
+        time.sleep(0.2 if slow == "taker" else 0)
+    assert f"The {named} set that rate" in pace.describe("S3", "disk")
 
 
 def test_prefetching_stays_within_its_allowance_and_reuses_no_buffer(monkeypatch):
