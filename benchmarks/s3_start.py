@@ -27,7 +27,7 @@ from benchmarks.load_memory import BATCH, BATCHING, LENGTH, NEURON_CONFIG
 from benchmarks.s3_server import serving
 from neuron_loader.host.memory import peak_rss
 from neuron_loader.store.mirror import mirror
-from neuron_loader.store.prefetch import AHEAD, Pace
+from neuron_loader.store.prefetch import Pace
 from neuron_loader.store.remote_folder import require_remote
 from neuron_loader.units import MiB
 from tests.doubles import tnx as double
@@ -78,7 +78,6 @@ WAYS = {
     "pull-then-load": pull_then_load,
     "tensors": our_tensors,
     "runai-default": partial(runai_tensors, None),
-    "runai-same-memory": partial(runai_tensors, 1002 * MiB + AHEAD),  # what we hold for Llama 3's largest tensor
     "runai-least-memory": partial(runai_tensors, 0),
 }
 
@@ -115,17 +114,19 @@ def main():
     sys.path.insert(0, str(double.SITE))
     url, files = stock_the_store(arguments.checkpoint, work)
 
-    print("| way | seconds: median (least to most) | peak RSS, MiB | written to disk, MiB |\n|---|---|---|---|")
+    runs = {way: [] for way in arguments.ways or WAYS}
     with serving(work / "s3"):
-        for way in arguments.ways or WAYS:
-            runs = []
-            for _ in range(arguments.runs):
-                shutil.rmtree(work / "cache", ignore_errors=True)
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    runs.append(pool.submit(measure, way, url, files).result())
-            seconds, peaks, written = zip(*runs, strict=True)
-            times = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
-            print(f"| {way} | {times} | {max(peaks) // MiB} | {max(written) // MiB} |", flush=True)
+        for way in [*runs] * arguments.runs:  # in turn, so that a busy spell on the machine is shared
+            shutil.rmtree(work / "cache", ignore_errors=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                runs[way].append(pool.submit(measure, way, url, files).result())
+            print(way, runs[way][-1], file=sys.stderr)
+
+    print("| way | seconds: median (least to most) | peak RSS, MiB | written to disk, MiB |\n|---|---|---|---|")
+    for way, results in runs.items():
+        seconds, peaks, written = zip(*results, strict=True)
+        times = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
+        print(f"| {way} | {times} | {max(peaks) // MiB} | {max(written) // MiB} |")
 
 
 if __name__ == "__main__":
