@@ -16,7 +16,6 @@ from neuron_loader.preparing.tied_head import warn_of_second_head
 from neuron_loader.preparing.upload import Shares, read_journal, share_budget, upload_weights
 from neuron_loader.store import prefix
 from neuron_loader.store.bucket import Bucket
-from neuron_loader.store.checking import edited_files
 from neuron_loader.store.entries import sound_entries
 from neuron_loader.store.lease import leased
 from neuron_loader.store.manifest import CONFIG, GRAPHS, MANIFEST, Folder, Manifest
@@ -143,12 +142,7 @@ def _replacing(
     require_held()
     for path in sound_entries(draft.path / GRAPHS):
         prefix.put_set(bucket, STAGED, path, progress)
-    for name in edited_files(old.path, old.manifest) if old else ():
-        aside = name + EDITED
-        while aside in bucket.blobs(aside):
-            aside += EDITED
-        bucket.copy(name, STAGED + aside)
-        warn(progress, f"{bucket.url}/{name} had been changed. It is made anew, and the changed one kept as {aside}.")
+    _stage_edits(bucket, progress)
     for each in dropped:
         warn(progress, f"Dropped {each}.")
     prefix.require_only_ours(bucket)
@@ -156,6 +150,17 @@ def _replacing(
     write_small(bucket, STAGED + MANIFEST, manifest.encode())
     note(progress, f"S3 is copying the new folder over the earlier one at {bucket.url}.")
     prefix.finish_swap(bucket)
+
+
+def _stage_edits(bucket: Bucket, progress: Progress | None) -> None:
+    """Keep aside each file that a user has changed, even in a folder that is no longer whole."""
+    with suppress(DamagedError):
+        for name in folder.edited_files() if (folder := under_prefix(bucket)) else ():
+            aside = name + EDITED
+            while aside in bucket.blobs(aside):
+                aside += EDITED
+            bucket.copy(name, STAGED + aside)
+            warn(progress, f"{bucket.url}/{name} had been changed. It is made anew, and that kept as {aside}.")
 
 
 def _mirror_if_sound(folder: RemoteFolder | None) -> Folder | None:

@@ -75,8 +75,13 @@ class RemoteFolder:
         """Read every file that the manifest lists, and keep none."""
         return self._faults(self.manifest.files, ahead, counter(progress, "Verifying", self.manifest.nbytes))
 
+    def edited_files(self) -> list[str]:
+        """The files other than weights that are there, but not as we wrote them."""
+        present = {name: it for name, it in self.manifest.files.items() if not it.tensors and name in self.files}
+        return [fault.file for fault in self._faults(present, 0, lambda count: None)]
+
     def set_faults(self, key: str, ahead: int) -> list[Fault]:
-        """The same, for a set of graphs."""
+        """Read every file of a set of graphs."""
         try:
             records = {f"{GRAPHS}/{key}/{name}": record for name, record in self.entry(key).files.items()}
         except (DamagedError, NewerFormatError):

@@ -119,6 +119,7 @@ def test_a_folder_that_lost_a_file_is_made_again(out, source, tmp_path, lost):
 
 def test_a_replacement_drops_the_earlier_files_and_keeps_an_edit_aside(out, source, tmp_path):
     prepare(source, out=out.url, tp=2)
+    out.remove("decoder_layer_1.safetensors")
     out.write("tokenizer_config.json", b'{"edited": true}')
     prepare(source, out=out.url, tp=2, layout="nxdi")
     kept = {"tokenizer_config.json.edited": b'{"edited": true}'}

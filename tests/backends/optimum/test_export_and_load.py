@@ -101,3 +101,16 @@ def test_options_that_cannot_apply_are_refused(tmp_path, options, named):
 def test_a_draft_is_refused(tmp_path):
     with pytest.raises(InputError, match="draft"):
         prepared(tmp_path / "model", draft=tiny_llama(tmp_path / "small"))
+
+
+def test_a_folder_in_s3_loads_on_a_new_host(bucket, tmp_path, private_cache):
+    source, url = tiny_llama(tmp_path / "source"), f"{bucket}/model"
+    options = {"layout": "optimum", "for_vllm": "none", "max_model_len": 64}
+    neuron_loader.prepare(source, out=url, compile="require", **options)
+    model = open_model(neuron_loader.prepare(source, compile="skip", **options))
+    token = model.feed([1, 2, 3], model.new_cache())[-1].argmax()
+    shutil.rmtree(private_cache)
+    script = "import sys, neuron_loader; print(neuron_loader.load(sys.argv[1], cached_only=True).forward([1, 2, 3]))"
+    assert subprocess.check_output([sys.executable, "-c", script, url], text=True) == f"{token}\n"
+    neuron_loader.prune_cache(max_size=0)
+    assert not list(private_cache.glob("mirrors/*"))
