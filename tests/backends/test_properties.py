@@ -31,10 +31,10 @@ def geometries(least_band):
 
 
 def check(layout, config, options, data, geometry):
-    tp = data.draw(st.integers(1, 3 if options.get("weight_tiling") else 13), "tp")
-    dtype = data.draw(st.sampled_from(["bf16", "f16", "f32"]), "dtype")
-    quantize = data.draw(st.sampled_from(QUANTIZATIONS[layout]), "quantize")
-    tensors = weights(config, data.draw(st.sampled_from(["BF16", "F16", "F32"]), "source"))
+    tp = data.draw(st.integers(1, 3 if options.get("weight_tiling") else 13), label="tp")
+    dtype = data.draw(st.sampled_from(["bf16", "f16", "f32"]), label="dtype")
+    quantize = data.draw(st.sampled_from(QUANTIZATIONS[layout]), label="quantize")
+    tensors = weights(config, data.draw(st.sampled_from(["BF16", "F16", "F32"]), label="source"))
     tensors["model.layers.0.mlp.up_proj.weight"][0] = 0  # a feature with no scale
     if config["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
@@ -61,9 +61,9 @@ def config_of(data, hidden, heads, kv_heads, most_mlp):
         "hidden_size": hidden,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
-        "intermediate_size": data.draw(st.integers(1, most_mlp), "mlp"),
-        "vocab_size": data.draw(st.integers(1, 50), "vocab"),
-        "tie_word_embeddings": data.draw(st.booleans(), "tied"),
+        "intermediate_size": data.draw(st.integers(1, most_mlp), label="mlp"),
+        "vocab_size": data.draw(st.integers(1, 50), label="vocab"),
+        "tie_word_embeddings": data.draw(st.booleans(), label="tied"),
     }
 
 
@@ -72,7 +72,7 @@ def config_of(data, hidden, heads, kv_heads, most_mlp):
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 3), geometries(20), st.data())
 def test_any_shape(layout, kv_heads, group, head_dim, geometry, data):
     config = config_of(data, kv_heads * group * head_dim, kv_heads * group, kv_heads, 40)
-    check(layout, config, {name: data.draw(st.booleans(), name) for name in SWITCHES[layout]}, data, geometry)
+    check(layout, config, {name: data.draw(st.booleans(), label=name) for name in SWITCHES[layout]}, data, geometry)
 
 
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))

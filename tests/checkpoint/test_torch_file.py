@@ -61,7 +61,7 @@ def test_a_shared_storage(zipped, tmp_path, caplog):
     assert contents(folder) == contents(
         prepare(save(tmp_path / "clean", tensors=tensors, tie_word_embeddings=True)).path
     )
-    assert not caplog.records
+    assert ["has no tokenizer" in message for message in caplog.messages] == [True, True]
 
 
 @formats
