@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from neuron_loader.api.tensors import iter_tensors
     from neuron_loader.api.verify import VerificationError, Verified, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CacheItem",

@@ -142,7 +142,7 @@ def connected(address: str, versions: Mapping[str, str], progress: Progress | No
     try:
         ray = import_module("ray")
     except ImportError as error:
-        raise ToolchainError("--ray needs Ray.", "Install it with: pip install 'neuron-loader[ray]'") from error
+        raise ToolchainError("--ray needs Ray.", "Install it with: pip install 'ray[client]'") from error
     with ExitStack() as stack:
         if not ray.is_initialized():  # otherwise the connection is the calling program's own
             stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings where our result belongs
