@@ -13,7 +13,7 @@ from neuron_loader.cli.progress import Display
 from neuron_loader.errors import NeuronLoaderError, explaining_os_errors
 
 
-class Output:
+class Printer:
     """Results go to stdout, and all else to stderr."""
 
     def __init__(self, as_json: bool) -> None:
@@ -37,13 +37,13 @@ class Output:
 
 
 def reporting(command: Callable[..., int | None]) -> Callable[..., None]:
-    """Add --json and --debug to a command, which takes an `Output` first and may return an exit status."""
+    """Add --json and --debug to a command, which takes an `Printer` first and may return an exit status."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
     @click.option("--debug", is_flag=True, help="Show a traceback with an error.")
     @functools.wraps(command)
     def run(as_json: bool, debug: bool, **arguments: Any) -> None:
-        output = Output(as_json)
+        output = Printer(as_json)
         try:
             with explaining_os_errors():
                 status = command(output, **arguments)

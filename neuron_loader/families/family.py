@@ -8,7 +8,7 @@ ChooseLayers = Callable[[Mapping[str, Any], int], Sequence[int]]
 """Picks layers, given a config and how many there are. A ValueError says what is wrong with the config."""
 
 
-class Scales(NamedTuple):
+class Multipliers(NamedTuple):
     """Constants by which a model scales its activations."""
 
     embedding: float = 1.0
@@ -74,7 +74,7 @@ class Family:
     alibi: bool = False
     windowed: bool = False
     """Whether `sliding_window` applies to every layer, with no other field to turn it on."""
-    scales: Callable[[Mapping[str, Any]], Scales] = lambda config: Scales()
+    scales: Callable[[Mapping[str, Any]], Multipliers] = lambda config: Multipliers()
     unrotated_layers: ChooseLayers = lambda config, layers: ()
     """Those without a rotary embedding."""
     local_layers: ChooseLayers = lambda config, layers: ()

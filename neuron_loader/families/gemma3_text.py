@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from neuron_loader.families import llama
-from neuron_loader.families.family import Scales
+from neuron_loader.families.family import Multipliers
 
 _KINDS = ("sliding_attention", "full_attention")
 
@@ -52,6 +52,6 @@ FAMILY = replace(
     branch_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     biases="none",
     norm_offset=1.0,
-    scales=lambda config: Scales(config["hidden_size"] ** 0.5, config["query_pre_attn_scalar"] ** -0.5),
+    scales=lambda config: Multipliers(config["hidden_size"] ** 0.5, config["query_pre_attn_scalar"] ** -0.5),
     local_layers=_local_layers,
 )

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from neuron_loader.families import llama
-from neuron_loader.families.family import Scales
+from neuron_loader.families.family import Multipliers
 
 MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
-"""In the order of `Scales`."""
+"""In the order of `Multipliers`."""
 
 FAMILY = replace(
     llama.FAMILY,
     model_class="GraniteForCausalLM",
     defaults={**llama.FAMILY.defaults, **dict.fromkeys(MULTIPLIERS, 1.0)},
     switches={**llama.FAMILY.switches, **dict.fromkeys(MULTIPLIERS, (1.0,))},
-    scales=lambda config: Scales(*(config[field] for field in MULTIPLIERS)),
+    scales=lambda config: Multipliers(*(config[field] for field in MULTIPLIERS)),
 )

@@ -10,7 +10,7 @@ import numpy as np
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families import FAMILIES, granite
 from neuron_loader.families.config import Architecture
-from neuron_loader.families.family import Family, Scales
+from neuron_loader.families.family import Family, Multipliers
 from neuron_loader.families.features import EXACT_UP_TO, Honoured, unhonoured
 from neuron_loader.reference.stored import Floats
 from neuron_loader.store.manifest import Folder
@@ -42,7 +42,7 @@ class Recipe:
     local_layers: Container[int]
     local_frequencies: Floats | None
     local_window: int
-    scales: Scales
+    scales: Multipliers
     norm_offset: float
 
     def view_of(self, layer: int) -> tuple[Floats | None, int | None]:

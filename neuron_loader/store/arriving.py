@@ -16,7 +16,7 @@ from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.store.checking import Fault
 from neuron_loader.store.disk import FlushingFile
 from neuron_loader.store.manifest import PREPARE_AGAIN, FileRecord, Folder, checksum
-from neuron_loader.store.prefetch import CHUNK, CONNECTIONS, Pace, Span, prefetched
+from neuron_loader.store.prefetch import CHUNK, CONNECTIONS, Extent, Pace, prefetched
 from neuron_loader.store.remote import OnBytes
 from neuron_loader.units import KiB, MiB
 
@@ -67,7 +67,7 @@ def read_through(
         else:
             readable[name] = place
     spans = [
-        [Span(place, start, min(CHUNK, place.size - start))]
+        [Extent(place, start, min(CHUNK, place.size - start))]
         for place in readable.values()
         for start in range(0, place.size, CHUNK)
     ]

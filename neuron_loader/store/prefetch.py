@@ -21,7 +21,7 @@ AHEAD = CONNECTIONS * CHUNK
 """What keeps every connection busy."""
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     place: Place
     offset: int
     size: int
@@ -49,7 +49,7 @@ class Pace:
         )
 
 
-def prefetched(groups: Sequence[Sequence[Span]], ahead: int, pace: Pace) -> Generator[list[memoryview], None, None]:
+def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Generator[list[memoryview], None, None]:
     """The bytes of each group's spans, in turn. Close the generator to stop early.
 
     Up to `ahead` bytes of later groups are fetched meanwhile, so that and one group are all that is held, if the taker

@@ -17,7 +17,7 @@ from neuron_loader.checkpoint import remote
 from neuron_loader.checkpoint.types import Place
 from neuron_loader.store import mirror, prefetch
 from neuron_loader.store.mirror import fetch_weights, open_anywhere
-from neuron_loader.store.prefetch import Pace, Span, prefetched
+from neuron_loader.store.prefetch import Extent, Pace, prefetched
 from neuron_loader.store.sending import send_sets
 from neuron_loader.vllm.remote_models import local_model
 from tests.reference.models import tiny_llama
@@ -229,7 +229,7 @@ def test_the_log_names_what_set_the_rate(slow, named):
             time.sleep(offset / 10 if slow == "place" else 0)
             return super().stream(offset, size)
 
-    for _ in prefetched([[Span(Slow(), offset, 1)] for offset in range(3)], 10, pace := Pace()):
+    for _ in prefetched([[Extent(Slow(), offset, 1)] for offset in range(3)], 10, pace := Pace()):
         time.sleep(0.2 if slow == "taker" else 0)
     assert f"The {named} set that rate" in pace.describe("S3", "disk")
 
@@ -237,7 +237,7 @@ def test_the_log_names_what_set_the_rate(slow, named):
 def test_prefetching_stays_within_its_allowance_and_reuses_no_buffer(monkeypatch):
     monkeypatch.setattr(prefetch, "CHUNK", 10)
     place, sizes, kept = Recording(), [25, 0, 100, 5, 5, 40], []
-    groups = [[Span(place, sum(sizes[:index]), size)] for index, size in enumerate(sizes)]
+    groups = [[Extent(place, sum(sizes[:index]), size)] for index, size in enumerate(sizes)]
     for [span], [data] in zip(groups, prefetched(groups, 30, Pace()), strict=True):
         assert place.asked <= span.offset + span.size + 30
         kept.append(data)

@@ -15,7 +15,7 @@ from neuron_loader.dtypes import NUMPY
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.store.arriving import read_headers
 from neuron_loader.store.manifest import PREPARE_AGAIN, Folder, hash_range
-from neuron_loader.store.prefetch import AHEAD, Pace, Span, prefetched
+from neuron_loader.store.prefetch import AHEAD, Extent, Pace, prefetched
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def stored_tensors(folder: Folder) -> dict[tuple[str, str], Stored]:
 
 def read_groups(groups: Sequence[Sequence[Stored]], pace: Pace) -> Generator[list[Any], None, None]:
     """Each group's tensors in turn, checked. Those that are on no disk are fetched while earlier ones are in use."""
-    spans = [[Span(it.place, it.offset, it.nbytes) for it in group if not it.place.path] for group in groups]
+    spans = [[Extent(it.place, it.offset, it.nbytes) for it in group if not it.place.path] for group in groups]
     with closing(prefetched(spans, AHEAD, pace)) as fetched:
         for group in groups:
             yield _checked(group, next(fetched))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from neuron_loader.checkpoint import text
 from neuron_loader.checkpoint.computed import formats
-from neuron_loader.checkpoint.computed.formats import USE_ANOTHER, Description, Parts, Weight
+from neuron_loader.checkpoint.computed.formats import USE_ANOTHER, Description, Expansion, Parts
 from neuron_loader.checkpoint.computed.naming import Naming
 from neuron_loader.checkpoint.computed.place import Computed
 from neuron_loader.checkpoint.types import Checkpoint, Repository, SourceTensor
@@ -22,7 +22,7 @@ _CONFIG_FIELDS = ("quantization_config", "compression_config", "_pre_quantizatio
 
 class Method(NamedTuple):
     title: str
-    read: Callable[[Parts, Description], Weight]
+    read: Callable[[Parts, Description], Expansion]
 
 
 _METHODS = {

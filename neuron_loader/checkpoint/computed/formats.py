@@ -23,7 +23,7 @@ Description = Mapping[str, Any]
 """A checkpoint's quantization_config, or the file that stands for it."""
 
 
-class Weight(NamedTuple):
+class Expansion(NamedTuple):
     formula: Formula
     inputs_first: bool = False
     """Whether the formula is [in, out] rather than [out, in]."""
@@ -75,26 +75,26 @@ class Parts:
         )
 
 
-def read_fp8(parts: Parts, description: Description) -> Weight:
+def read_fp8(parts: Parts, description: Description) -> Expansion:
     """transformers', vLLM's, FBGEMM's and NVIDIA's. In spite of its name, weight_scale_inv multiplies."""
     return _scaled(parts, description, Codes(parts.take("weight", FP8, None, None)))
 
 
-def read_nxd(parts: Parts, description: Description) -> Weight:
+def read_nxd(parts: Parts, description: Description) -> Expansion:
     """What NxD's quantiser and AWS's scripts save. No config describes it."""
     return _scaled(parts, description, Codes(parts.take("weight", ("F8_E4M3", "I8"), None, None)))
 
 
-def _scaled(parts: Parts, description: Description, codes: Codes) -> Weight:
+def _scaled(parts: Parts, description: Description, codes: Codes) -> Expansion:
     scales = parts.take("weight_scale_inv" if "weight_scale_inv" in parts else _scale_name(parts), FLOATS)
     if block := description.get("weight_block_size"):
         block = _pair(parts, block)
     else:
         block = codes.shape if math.prod(scales.shape) == 1 else (1, codes.shape[1])
-    return Weight(Expanded(codes, _per_block(parts, scales, codes, block), block))
+    return Expansion(Expanded(codes, _per_block(parts, scales, codes, block), block))
 
 
-def read_compressed_tensors(parts: Parts, description: Description) -> Weight:
+def read_compressed_tensors(parts: Parts, description: Description) -> Expansion:
     scheme = _scheme_of(parts, description)
     bits, kind, strategy = scheme.get("num_bits", 8), scheme.get("type", "int"), scheme.get("strategy")
     if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
@@ -127,10 +127,10 @@ def read_compressed_tensors(parts: Parts, description: Description) -> Weight:
     groups = None
     if "weight_g_idx" in parts or scheme.get("actorder") in ("group", "dynamic", True):
         groups = as_row(parts.take("weight_g_idx", ("I32", "I64"), inputs))
-    return Weight(Expanded(codes, scales, block, zeros, groups))
+    return Expansion(Expanded(codes, scales, block, zeros, groups))
 
 
-def read_gptq(parts: Parts, description: Description) -> Weight:
+def read_gptq(parts: Parts, description: Description) -> Expansion:
     """The width comes from the shapes, since a config may give some layers another."""
     scales = parts.take("scales", FLOATS, None, None)
     count, outputs = scales.shape
@@ -144,7 +144,7 @@ def read_gptq(parts: Parts, description: Description) -> Weight:
     zeros = Codes(packed_zeros, order, word_offset=ones)
     if "g_idx" in parts or description.get("desc_act"):
         groups = as_row(parts.take("g_idx", ("I32", "I64"), codes.shape[0])).T
-        return Weight(Expanded(codes, scales, (-(-codes.shape[0] // count), 1), zeros, groups), inputs_first=True)
+        return Expansion(Expanded(codes, scales, (-(-codes.shape[0] // count), 1), zeros, groups), inputs_first=True)
     return _by_groups_of_inputs(parts, description, codes, scales, zeros)
 
 
@@ -153,14 +153,14 @@ def gptq_format(description: Description) -> Any:
     return "marlin" if description.get("is_marlin_format") else named
 
 
-def read_awq(parts: Parts, description: Description) -> Weight:
+def read_awq(parts: Parts, description: Description) -> Expansion:
     codes = Codes(parts.take("qweight", ("I32",), None, None), _AWQ_ORDER)
     scales = parts.take("scales", FLOATS, None, codes.shape[1])
     zeros = Codes(parts.take("qzeros", ("I32",), scales.shape[0], codes.tensor.shape[1]), _AWQ_ORDER)
     return _by_groups_of_inputs(parts, description, codes, scales, zeros)
 
 
-def read_bitsandbytes(parts: Parts, description: Description) -> Weight:
+def read_bitsandbytes(parts: Parts, description: Description) -> Expansion:
     """NF4 or FP4. The shape and the sizes of blocks are JSON in a tensor, and the codes lie in one long column."""
     if "SCB" in parts:
         raise parts.refusal("to 8 bits by bitsandbytes")
@@ -183,14 +183,14 @@ def read_bitsandbytes(parts: Parts, description: Description) -> Weight:
         outer_scales = as_row(parts.take("weight.nested_absmax", FLOATS, -(-blocks // outer)))
         nested = NestedScales(table, outer_scales, outer, offset)
     scales = as_row(parts.take("weight.absmax", ("U8",) if nested else FLOATS, blocks))
-    return Weight(LookedUp(codes, as_row(parts.take("weight.quant_map", FLOATS, 16)), scales, block, nested))
+    return Expansion(LookedUp(codes, as_row(parts.take("weight.quant_map", FLOATS, 16)), scales, block, nested))
 
 
 def _by_groups_of_inputs(
     parts: Parts, description: Description, codes: Codes, scales: SourceTensor, zeros: Codes
-) -> Weight:
+) -> Expansion:
     block = codes.shape[0] if scales.shape[0] == 1 else parts.count(description, "group_size", 128), 1
-    return Weight(Expanded(codes, _per_block(parts, scales, codes, block), block, zeros), inputs_first=True)
+    return Expansion(Expanded(codes, _per_block(parts, scales, codes, block), block, zeros), inputs_first=True)
 
 
 def _per_block(parts: Parts, tensor: SourceTensor, codes: Codes, block: tuple[int, ...]) -> SourceTensor:

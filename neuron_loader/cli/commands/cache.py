@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.paths import cache_root
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_size
@@ -35,7 +35,7 @@ def command() -> None:
 @command.command("list")
 @_instead
 @reporting
-def list_command(output: Output, store: str | None) -> None:
+def list_command(output: Printer, store: str | None) -> None:
     """Show what the cache or a store holds, most recently used first."""
     from neuron_loader.api.cache import list_cache
 
@@ -52,7 +52,7 @@ def list_command(output: Output, store: str | None) -> None:
 @click.option("--dry-run", is_flag=True, help="Show what would go, and remove nothing.")
 @_instead
 @reporting
-def prune_command(output: Output, **arguments: Any) -> None:
+def prune_command(output: Printer, **arguments: Any) -> None:
     """Remove items by age, size or name, but never one in use.
 
     NAME is a model's whole name, or else any part of a name or description that `cache list` shows.
@@ -71,7 +71,7 @@ def prune_command(output: Output, **arguments: Any) -> None:
 @_only
 @_force
 @reporting
-def push_command(output: Output, **arguments: Any) -> int:
+def push_command(output: Printer, **arguments: Any) -> int:
     """Copy prepared folders and graphs to a store.
 
     STORE is a directory or s3://bucket/prefix. NAME is all or part of a model's name, or the path of a prepared folder.
@@ -88,7 +88,7 @@ def push_command(output: Output, **arguments: Any) -> int:
 @_only
 @_force
 @reporting
-def pull_command(output: Output, **arguments: Any) -> int:
+def pull_command(output: Printer, **arguments: Any) -> int:
     """Copy prepared folders and graphs from a store.
 
     STORE is a directory or s3://bucket/prefix. NAME is all or part of a model's name.
@@ -98,7 +98,7 @@ def pull_command(output: Output, **arguments: Any) -> int:
     return _report(output, pull_cache(progress=output.progress, **arguments), cache_root())
 
 
-def _report(output: Output, result: "Transferred", destination: object) -> int:
+def _report(output: Printer, result: "Transferred", destination: object) -> int:
     summary = (
         f"{len(result.copied)} copied ({format_size(result.copied_bytes)}), "
         f"{len(result.already_there)} already there, {len(result.failed)} failed."

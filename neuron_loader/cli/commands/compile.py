@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from neuron_loader.cli.options import flags, given
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.request.table import TABLE
 
 _AS_PREPARED = {name: "as DIR was prepared" for name, row in TABLE.items() if row.group == "graphs"}
@@ -15,7 +15,7 @@ _AS_PREPARED = {name: "as DIR was prepared" for name, row in TABLE.items() if ro
 @click.argument("path", metavar="DIR")
 @flags("graphs", "instance", "compiler", defaults=_AS_PREPARED)
 @reporting
-def command(output: Output, path: str, **options: Any) -> None:
+def command(output: Printer, path: str, **options: Any) -> None:
     """Compile the graphs of the prepared folder DIR, and print where they are.
 
     Shapes default to those that DIR was prepared with. No weights are read and no Neuron device is needed, so a large

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 
 if TYPE_CHECKING:
     from neuron_loader.api.doctor import Diagnosis
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.command("doctor")
 @click.option("--log", metavar="FILE", help="Diagnose this log instead of the host; - reads standard input.")
 @reporting
-def command(output: Output, log: str | None) -> int:
+def command(output: Printer, log: str | None) -> int:
     """Find what is wrong with this host, or in a log.
 
     Each finding comes with its evidence and a command that fixes it. Nothing is changed. Exits 1 on a problem.

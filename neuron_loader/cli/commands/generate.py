@@ -4,7 +4,7 @@ import json
 
 import click
 
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.errors import InputError
 from neuron_loader.terminal import printable
 
@@ -17,7 +17,7 @@ from neuron_loader.terminal import printable
 @click.option("--chat", is_flag=True, help="Put the prompt into the model's chat template, as a user's turn.")
 @reporting
 def command(
-    output: Output, path: str, prompt: str | None, messages: str | None, max_new_tokens: int, chat: bool
+    output: Printer, path: str, prompt: str | None, messages: str | None, max_new_tokens: int, chat: bool
 ) -> None:
     """Generate greedily from the per-rank files in DIR, on the CPU, in float32.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from neuron_loader.cli.options import flags, given
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.instances import INSTANCES
 from neuron_loader.terminal import printable
@@ -27,7 +27,7 @@ _CHOSEN = {"tp": "the lowest from 2 up that fits", "instance": "this machine's, 
 @click.argument("model")
 @flags("source", "weights", "graphs", "host", defaults=_CHOSEN)
 @reporting
-def command(output: Output, model: str, **arguments: Any) -> int:
+def command(output: Printer, model: str, **arguments: Any) -> int:
     """Say whether a model will fit, from headers alone.
 
     MODEL may be a prepared folder, whose sets of graphs are then listed. With no --instance, away from a Neuron

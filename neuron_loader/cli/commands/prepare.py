@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from neuron_loader.cli.options import flags, given
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.request.table import in_groups, to_flags
 from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.terminal import printable
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @click.argument("model")
 @flags("source", "weights", "graphs", "output", "host", "compiler")
 @reporting
-def command(output: Output, model: str, max_memory: str | None, **values: Any) -> None:
+def command(output: Printer, model: str, max_memory: str | None, **values: Any) -> None:
     """Convert MODEL into per-rank files inside a memory budget, then compile it if a toolchain is present.
 
     MODEL is a hub id, a folder or s3://bucket/prefix. The prepared folder's path is the last line on stdout.

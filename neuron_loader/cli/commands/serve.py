@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from neuron_loader.cli.options import flags, given
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.request.table import checked
 
 
@@ -16,7 +16,7 @@ from neuron_loader.request.table import checked
 @flags("source", "weights", "graphs", "host", "compiler")
 @click.option("--dry-run", is_flag=True, help="Print the command and the variables that it adds, and start nothing.")
 @reporting
-def command(output: Output, words: tuple[str, ...], dry_run: bool, **values: Any) -> None:
+def command(output: Printer, words: tuple[str, ...], dry_run: bool, **values: Any) -> None:
     """Start the installed vLLM's server, preparing the model first if need be.
 
     Arguments after `--` go to vLLM. Where they leave out something that the Neuron back end needs, it is added and

@@ -3,7 +3,7 @@
 import click
 
 from neuron_loader.cli.options import flags
-from neuron_loader.cli.output import Output, reporting
+from neuron_loader.cli.output import Printer, reporting
 from neuron_loader.settings import DEFAULT_MAX_MEMORY
 from neuron_loader.terminal import printable
 from neuron_loader.units import format_size, parse_size
@@ -14,7 +14,7 @@ from neuron_loader.units import format_size, parse_size
 @click.option("--source", metavar="MODEL", help="Also convert this checkpoint again, without writing, and compare.")
 @flags("revision", "adapter", "draft", "max_memory")
 @reporting
-def command(output: Output, folder: str, source: str | None, max_memory: str | None, **of_source: str | None) -> int:
+def command(output: Printer, folder: str, source: str | None, max_memory: str | None, **of_source: str | None) -> int:
     """Check every checksum of the prepared folder DIR, and name any damaged file and tensor."""
     from neuron_loader.api.verify import VerificationError, verify
     from neuron_loader.stream.budget import Budget
