@@ -26,7 +26,7 @@ from neuron_loader.units import MiB
 
 _IN_FLIGHT = (32, 24, 16, 12, 8, 6, 4, 3)
 _FEWEST_IN_FLIGHT = 2
-_CONNECTION = 3 * MiB  # boto3 reads a part a MiB at a time, for its checksum and again to send it
+_CLIENT, _CONNECTION = 12 * MiB, 2 * MiB  # what boto3 has yet to load, and what it takes to send a part
 _GOOD_BAND = 8 * MiB
 _BYTES_A_JOURNAL_BYTE = 100  # it is sent whole each time, so a long one is sent less often
 
@@ -52,7 +52,7 @@ def share_budget(order: Order) -> Shares:
     unfinished, part = unfinished_bytes(plan), part_size(max(_layout(plan).sizes.values()))
 
     def with_parts(count: int) -> Shares:
-        return Shares(fit(plan, order.budget, remote, unfinished + count * (part + _CONNECTION)), count)
+        return Shares(fit(plan, order.budget, remote, unfinished + _CLIENT + count * (part + _CONNECTION)), count)
 
     for count in _IN_FLIGHT:
         with suppress(ResourceError):

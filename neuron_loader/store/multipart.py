@@ -6,15 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from threading import Event
-from typing import TYPE_CHECKING
 
 from neuron_loader.checkpoint.waiting import DaemonPool
 from neuron_loader.store.bucket import Bucket, part_size
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from neuron_loader.units import KiB
 
 _GLANCE = 0.1
+_READ_AT_ONCE = 64 * KiB
 
 
 def cut(object_size: int, offset: int, size: int) -> Iterator[tuple[int, range, int]]:
@@ -126,9 +124,8 @@ class _Reader(io.RawIOBase):
         self._position = offset + (0, self._position, len(self._data))[whence]
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
-        view = memoryview(buffer)
-        data = self._data[self._position : self._position + len(view)]
-        view[: len(data)] = data
+    def read(self, size: int = -1, /) -> bytes:
+        """Gives little at a time: malloc would keep a large buffer for each thread that once had one."""
+        data = bytes(self._data[self._position :][: None if size < 0 else min(size, _READ_AT_ONCE)])
         self._position += len(data)
-        return len(data)
+        return data
