@@ -15,6 +15,8 @@ from neuron_loader.units import MiB, parse_size
 from tests.support.checkpoints import prepare, save
 from tests.support.kernels import needs_avx2
 
+FP8_KERNEL = "quantized_mlp_kernel_enabled"
+SMALL_DRAFT = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 4096}
 COMMAND = """
 import atexit, sys
 from neuron_loader.cli.main import main
@@ -59,6 +61,15 @@ def test_the_budget_holds(flags, size, one_layer_of_8b, tmp_path):
     result, peak = run(one_layer_of_8b, *flags, "--max-memory", size, "--out", tmp_path / "out")
     shutil.rmtree(result["path"])
     assert peak <= parse_size(size)
+
+
+def test_the_budget_holds_with_a_draft_and_the_fp8_kernel(one_layer_of_8b, tmp_path):
+    draft = make_checkpoint(tmp_path / "draft", SHAPES["llama-3-8b"] | SMALL_DRAFT, sparse=True)
+    kernels = dict.fromkeys(("fused_qkv", "qkv_kernel_enabled", "mlp_kernel_enabled", FP8_KERNEL), True)
+    flags = ["--draft", draft, "--tp", "32", "--neuron-config", json.dumps(kernels), "--max-memory", "128MiB"]
+    result, peak = run(one_layer_of_8b, *flags, "--out", tmp_path / "out")
+    shutil.rmtree(result["path"])
+    assert peak <= 128 * MiB
 
 
 IMPORTS = """

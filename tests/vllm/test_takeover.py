@@ -322,6 +322,8 @@ def test_vllm_s_own_draft_is_prepared_as_its_tensors_say(load_weights, tmp_path,
     with pytest.raises(MismatchError, match="was prepared with the draft"):
         load_weights(loaded.path, drafting_call(target))
     assert load_weights(target, drafting_call(draft, "medusa")) == "stock"
+    (pinned := drafting_call(draft))["speculative_config"].revision = "v2"
+    assert load_weights(target, pinned) == "stock"
 
 
 def test_a_guide_s_kernels_and_fp8_are_taken_over(load_weights, tmp_path):

@@ -111,6 +111,8 @@ def _draft_in(arguments: Mapping[str, Any]) -> str | None:
         return arguments.get("draft_model_name_or_path")
     if speculative.method not in _METHODS:
         raise UnsupportedError(f"Speculative decoding by {speculative.method} is not supported.")
+    if getattr(speculative, "revision", None):
+        raise UnsupportedError("A revision of the draft is not supported.", "Download it, and name its folder.")
     return str(speculative.draft_model_config.model)
 
 

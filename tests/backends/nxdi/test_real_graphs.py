@@ -93,7 +93,7 @@ def test_a_mistral_with_heads_of_another_size(tmp_path, check):
 @pytest.mark.parametrize("for_vllm", ["none", "0.11.0"])
 def test_sample_gives_transformers_tokens_and_stops_at_the_end_token(tmp_path, device, for_vllm):
     random_checkpoint(tmp_path / "first", "llama", vocab_size=528, eos_token_id=None)
-    prompts = [TOKENS[:4], TOKENS[4:8]]
+    prompts = [TOKENS[4:8], TOKENS[:4]]
     first, second = (greedy(from_pretrained(tmp_path / "first"), prompt, 6) for prompt in prompts)
     end = first[2]
     assert end not in first[:2] + second
