@@ -90,10 +90,10 @@ def finish(command, status=0):
     return json.loads(out or "null"), " ".join(said.split())
 
 
-def compile_held(cluster, folder, address, count=2):
+def compile_held(cluster, folder, address, memory=SMALL, count=2):
     """A command whose graphs are being compiled, and stay so until `behaviour` changes."""
     (cluster.home / "behaviour").write_text("wait")
-    command = start("compile", folder, "--ray", address, "--compile-memory", SMALL)
+    command = start("compile", folder, "--ray", address, "--compile-memory", memory)
     wait_until(lambda: command.poll() is not None or sum(calls_on(cluster, name) for name in cluster.nodes) >= count)
     assert command.poll() is None, command.communicate()
     return command
@@ -130,6 +130,14 @@ def test_a_compilers_error_and_its_log_come_back(cluster, tmp_path, private_cach
     assert "Running the tensorizer" in log.read_text()
 
 
+def test_a_job_that_outgrows_the_last_peak_gets_the_largest_node(cluster, tmp_path):
+    words = "compile", prepared(tmp_path), "--ray", cluster.address
+    finish(start(*words))
+    (cluster.home / "behaviour").write_text("large")
+    result, said = finish(start(*words, "--max-model-len", 64))
+    assert "Asking Ray for 3 GiB" in said and not result["fallbacks"]
+
+
 def test_a_job_is_held_to_the_memory_that_it_asked_for(cluster, tmp_path):
     (cluster.home / "behaviour").write_text("greedy")
     words = "compile", prepared(tmp_path), "--ray", cluster.address, "--no-fallback", "--compile-memory"
@@ -156,12 +164,14 @@ def test_a_wrong_token_is_reported_and_not_shown(cluster, tmp_path, monkeypatch)
     assert "token" in str(result).lower() and "not-the-token" not in said and "Traceback" not in said
 
 
-def test_a_lost_nodes_job_is_run_again(cluster, tmp_path):
-    command = compile_held(cluster, prepared(tmp_path), cluster.address)
+def test_a_lost_nodes_job_is_run_again_once_a_node_has_room(cluster, tmp_path):
+    command = compile_held(cluster, prepared(tmp_path), cluster.address, 2 * GiB, count=1)
     cluster.kill("large")
+    assert any("waits for a Ray node with 2 GiB" in line for line in command.stderr)
     (cluster.home / "behaviour").write_text("")
+    add_node(cluster, "replacement", LARGE)
     result, _ = finish(command)
-    assert len(result["graphs"]) == 2 and calls_on(cluster, "small") == 2
+    assert len(result["graphs"]) == calls_on(cluster, "replacement") == 2 and calls_on(cluster, "small") == 0
 
 
 def test_a_worker_with_other_versions_is_refused_by_name(cluster, tmp_path):
