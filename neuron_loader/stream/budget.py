@@ -46,7 +46,7 @@ class Geometry:
     window: int = _WINDOW
     """Bytes of source that a worker maps at a time."""
     chunk: int = 8 * MiB
-    """Bytes of source that are fetched, or read ahead, at a time."""
+    """Bytes of source that are fetched, or read ahead, at a time. More would be cheaper, but a kill would lose more."""
     connections: int = _CONNECTIONS
     page_cache: int = 1 << 62
     """How much of the source we can expect the kernel to keep for us."""
