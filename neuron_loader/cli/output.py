@@ -37,7 +37,7 @@ class Printer:
 
 
 def reporting(command: Callable[..., int | None]) -> Callable[..., None]:
-    """Add --json and --debug to a command, which takes an `Printer` first and may return an exit status."""
+    """Add --json and --debug to a command, which takes a `Printer` first and may return an exit status."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
     @click.option("--debug", is_flag=True, help="Show a traceback with an error.")
