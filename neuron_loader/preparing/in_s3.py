@@ -22,7 +22,7 @@ from neuron_loader.store.manifest import CONFIG, GRAPHS, MANIFEST, Folder, Manif
 from neuron_loader.store.mirror import mirror
 from neuron_loader.store.ownership import EDITED
 from neuron_loader.store.remote import write_small
-from neuron_loader.store.remote_folder import STAGED, WORK, DamagedError, RemoteFolder, under_prefix, within
+from neuron_loader.store.remote_folder import STAGED, WORK, DamagedError, RemoteFolder, set_keys, under_prefix, within
 from neuron_loader.store.replacing import carry_graphs, changed_fields
 from neuron_loader.store.sending import send_sets
 from neuron_loader.store.staging import staging
@@ -132,8 +132,10 @@ def _replacing(
     """Give the staged folder the earlier one's graphs, lend it to be compiled, and then publish it."""
     progress = order.progress
     draft = mirror(RemoteFolder(bucket.url, bucket, manifest, within(bucket.places(STAGED), STAGED)), progress)
-    old = _mirror_if_sound(earlier)
-    dropped = carry_graphs(old.path, draft) if old else []
+    if old := _mirror_if_sound(earlier):
+        dropped = carry_graphs(old.path, draft)
+    else:
+        dropped = [f"{GRAPHS}/{key}, since its folder is damaged" for key in set_keys(bucket.places(GRAPHS))]
     try:
         yield Provided(draft, bucket.url, cached=False)
     except NeuronLoaderError:

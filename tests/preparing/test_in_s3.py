@@ -23,8 +23,10 @@ from neuron_loader.checkpoint import remote, s3
 from neuron_loader.preparing import upload
 from neuron_loader.store import bucket as buckets
 from neuron_loader.store import lease, multipart
+from neuron_loader.store.prefix import put_set
 from neuron_loader.store.remote_folder import WORK, find_remote
 from neuron_loader.units import MiB, parse_size
+from tests.store.stocking import graph
 from tests.support.checkpoints import CONFIG, contents, prepare, save, weights
 from tests.support.geometry import TINY
 from tests.support.s3 import WRITES, Killed, Prefix, intercepted, killed_before
@@ -110,10 +112,13 @@ def test_a_folder_that_was_added_to_is_a_hit_but_is_not_replaced(out, source):
 @pytest.mark.parametrize("lost", ["decoder_layer_1.safetensors", "LICENSE"])
 def test_a_folder_that_lost_a_file_is_made_again(out, source, tmp_path, lost):
     prepare(source, out=out.url, tp=2)
+    entry = graph("the set")
+    put_set(buckets.Bucket(out.url, None), "", entry.path, None)
     out.remove(lost)
     events = []
     assert not prepare(source, out=out.url, tp=2, progress=events.append).cached
     assert any(f"{lost} is missing" in event.message for event in events)
+    assert any(f"Dropped graphs/{entry.path.name}" in event.message for event in events)
     assert out.contents() == locally(source, tmp_path)
 
 
