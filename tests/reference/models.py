@@ -1,12 +1,15 @@
 """Checkpoints to run, and what transformers makes of them."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from tests.conformance.checkpoint import write_checkpoint
-from tests.support.downloads import download
+from tests.support.downloads import SMOLLM, download
 
 WORDS = "abcdefghijklmnop"
 
@@ -21,6 +24,14 @@ _SIZES = {
     "qwen3_moe": {**_SMALL, "moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
     | {"norm_topk_prob": True, "head_dim": 8},
 }
+OTHER_NAMES = {
+    "phi3": ("phi3", {}),
+    "phi3 with a window": ("phi3", {"sliding_window": 8}),
+    "nemo": ("mistral", {"sliding_window": None, "head_dim": 12}),
+    "linear rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "dynamic rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 32}),
+}
+"""Models whose config a library is not given as it is, each with its family and fields."""
 
 
 def random_checkpoint(path, family, dtype="float32", **fields):
@@ -38,6 +49,21 @@ def random_checkpoint(path, family, dtype="float32", **fields):
                 weight.data = weight.data.bfloat16().float() - 1
     model.to(getattr(torch, dtype)).save_pretrained(path)
     return model.eval()
+
+
+def talking_checkpoint(path, family, **fields):
+    """A `random_checkpoint` with a real tokenizer, for a server. It never ends a text."""
+    random_checkpoint(path, family, **{"vocab_size": 49152, "eos_token_id": None, **fields})
+    for file in Path(downloaded(SMOLLM)).glob("tokenizer*"):
+        shutil.copy(file, path)
+    return path
+
+
+def continuations(source, prompts, count):
+    """transformers' greedy text after each prompt."""
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)
+    model = from_pretrained(source)
+    return [tokenizer.decode(greedy(model, tokenizer(prompt).input_ids, count)) for prompt in prompts]
 
 
 def from_pretrained(name):

@@ -10,8 +10,9 @@ from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxdi, tnx
 from tests.doubles.vllm import platform_paths
+from tests.reference.models import OTHER_NAMES, continuations, talking_checkpoint
 from tests.vllm.model import MODEL
-from tests.vllm.server import COMPILER, KILLED_ARGUMENTS, SHAPES
+from tests.vllm.server import COMPILER, KILLED_ARGUMENTS, SHAPES, complete
 
 
 @pytest.fixture
@@ -101,18 +102,37 @@ def test_stock_vllm_serves_an_nxdi_folder(nxdi_vllm, check_answers):
     assert "neuron-loader:" not in server.log
 
 
+@pytest.fixture
+def real_tnx_vllm(real_vllm, source_of):
+    def make(version):
+        vllm = real_vllm(version, source_of("transformers_neuronx"), tnx.SITE, **COMPILER)
+        if vllm.run("python", "-c", "import jax").returncode:
+            pytest.skip(f"jax, which executes the graphs, is not installed beside vLLM {version}")
+        return vllm
+
+    return make
+
+
 @pytest.mark.real_library
 @pytest.mark.parametrize("version", ["0.4.2", "0.10.1.1"])
-def test_the_whole_chain_through_real_tnx(version, real_vllm, check_answers, source_of):
-    vllm = real_vllm(version, source_of("transformers_neuronx"), tnx.SITE, **COMPILER)
-    if vllm.run("python", "-c", "import jax").returncode:
-        pytest.skip(f"jax, which executes the graphs, is not installed beside vLLM {version}")
+def test_the_whole_chain_through_real_tnx(version, real_tnx_vllm, check_answers):
+    vllm = real_tnx_vllm(version)
     shapes = ["--tp", "2", "--dtype", "f32", "--max-model-len", "64", "--max-num-seqs", "2"]
     prepared = vllm.prepare(MODEL, *shapes, "--compile", "require", NEURON_ON_DEVICE_SAMPLING_DISABLED="1")
     command = serve_command(prepared["path"], Settings.from_json(prepared["settings"]))
     with vllm.serve(*command, "--cached-only") as server:
         check_answers()
     assert "Converting" not in server.log
+
+
+@pytest.mark.real_library
+@pytest.mark.parametrize("name", ["phi3", "linear rope", "dynamic rope"])
+def test_real_tnx_serves_a_model_under_another_name(name, real_tnx_vllm, tmp_path):
+    vllm, (family, fields) = real_tnx_vllm("0.10.1.1"), OTHER_NAMES[name]
+    source, prompts = talking_checkpoint(tmp_path / "source", family, **fields), ["Once upon a time, there was a"]
+    flags = ["--layout=tnx", "--dtype=f32", "--max-model-len=32", "--max-num-seqs=2"]
+    with vllm.serve("neuron-prep", "serve", source, *flags, NEURON_ON_DEVICE_SAMPLING_DISABLED="1"):
+        assert complete(source, prompts, 8) == continuations(source, prompts, 8)
 
 
 def test_the_load_format_feeds_a_current_release(real_vllm, check_answers, tmp_path):

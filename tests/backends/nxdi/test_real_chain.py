@@ -17,7 +17,7 @@ from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxd
 from tests.doubles.vllm import platform_paths
-from tests.reference.models import downloaded, from_pretrained, greedy, random_checkpoint
+from tests.reference.models import OTHER_NAMES, downloaded, from_pretrained, greedy, random_checkpoint
 from tests.support.downloads import SMOLLM
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
@@ -66,9 +66,15 @@ def counting(path, family, **fields):
     return path
 
 
-@pytest.mark.parametrize(("family", "drafted"), [("llama", True), ("gemma3_text", False)])
-def test_serving_a_source_with_a_draft_or_gemma_3(tmp_path, vllm, family, drafted):
-    source, prompts = counting(tmp_path / "model", family), [[5, 70, 3, 41], [400, 17, 66, 29, 8, 52, 11]]
+SOURCES = {"llama": ("llama", {}), "gemma 3": ("gemma3_text", {}), **OTHER_NAMES}
+
+
+@pytest.mark.parametrize(
+    ("name", "drafted"), [("llama", True), *((name, False) for name in ("gemma 3", "nemo", "phi3", "dynamic rope"))]
+)
+def test_serving_a_source_with_a_draft_or_of_another_family(tmp_path, vllm, name, drafted):
+    family, fields = SOURCES[name]
+    source, prompts = counting(tmp_path / "model", family, **fields), [[5, 70, 3, 41], [400, 17, 66, 29, 8, 52, 11]]
     draft = ["--draft", str(counting(tmp_path / "draft", "llama", num_hidden_layers=1))] if drafted else []
     with vllm.serve("neuron-prep", "serve", str(source), "--tp=2", "--dtype=f32", "--max-model-len=32", *draft):
         answers = complete(str(source), [" ".join(map(str, prompt)) for prompt in prompts], TOKENS)

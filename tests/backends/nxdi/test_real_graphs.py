@@ -10,7 +10,7 @@ from neuron_loader.backends import BACKENDS, open_model
 from tests.backends.nxdi.test_gemma3 import LINEAR
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
-from tests.reference.models import from_pretrained, greedy, logits_of, random_checkpoint
+from tests.reference.models import OTHER_NAMES, from_pretrained, greedy, logits_of, random_checkpoint
 from tests.support.checkpoints import eagle_weights, save
 
 ABSENT = nxd.absent(real.PACKAGE)
@@ -86,8 +86,9 @@ def test_a_tied_model_with_llama_3_rope_and_heads_that_do_not_divide(tmp_path, c
     check(*prepared(tmp_path, "llama", fields, tp=3, neuron_config={"fused_qkv": True}))
 
 
-def test_a_mistral_with_heads_of_another_size(tmp_path, check):
-    check(*prepared(tmp_path, "mistral", {"head_dim": 12}))
+@pytest.mark.parametrize("name", ["nemo", "phi3", "phi3 with a window", "dynamic rope"])
+def test_a_model_under_another_name(tmp_path, check, name):
+    check(*prepared(tmp_path, *OTHER_NAMES[name]))
 
 
 @pytest.mark.parametrize("for_vllm", ["none", "0.11.0"])

@@ -10,7 +10,7 @@ import pytest
 from neuron_loader import compile, prepare
 from tests.doubles import nxd, optimum
 from tests.doubles.optimum import real
-from tests.reference.models import downloaded, from_pretrained, greedy, random_checkpoint
+from tests.reference.models import continuations, downloaded, random_checkpoint, talking_checkpoint
 from tests.support.downloads import SMOLLM
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
@@ -29,12 +29,6 @@ def vllm(tmp_path):
     return Vllm(Path(sys.prefix), tmp_path, [double["PYTHONPATH"]], **double)
 
 
-def continued(source):
-    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(source)
-    model = from_pretrained(source)
-    return [tokenizer.decode(greedy(model, tokenizer(prompt).input_ids, TOKENS)) for prompt in PROMPTS]
-
-
 def test_our_folder_is_served_by_the_library_s_own_command_with_no_code_of_ours(vllm, tmp_path):
     """SmolLM2 has 9 heads and 3 KV heads, which the library's sharder cannot split in two."""
     source = downloaded(SMOLLM)
@@ -43,17 +37,14 @@ def test_our_folder_is_served_by_the_library_s_own_command_with_no_code_of_ours(
     shutil.rmtree(tmp_path / "cache")
     command = ["optimum-cli", "neuron", "serve", "-m", folder, "--port=8000", "--swap-space=0"]
     with vllm.serve(*command, VLLM_PLUGINS="optimum_neuron") as server:
-        assert complete(folder, PROMPTS, TOKENS) == continued(source)
+        assert complete(folder, PROMPTS, TOKENS) == continuations(source, PROMPTS, TOKENS)
     assert "neuron-loader" not in server.log
 
 
 def test_serve_prepares_a_checkpoint_and_the_plugin_loads_it(vllm, tmp_path):
-    source = tmp_path / "source"
-    random_checkpoint(source, "granite", vocab_size=49152, logits_scaling=2.0, eos_token_id=None)
-    for file in Path(downloaded(SMOLLM)).glob("tokenizer*"):
-        shutil.copy(file, source)
+    source = talking_checkpoint(tmp_path / "source", "granite", logits_scaling=2.0)
     with vllm.serve("neuron-prep", "serve", source, "--layout=optimum", "--dtype=f32", "--max-model-len=64") as server:
-        assert complete(source, PROMPTS, TOKENS) == continued(source)
+        assert complete(source, PROMPTS, TOKENS) == continuations(source, PROMPTS, TOKENS)
     assert "Loading" in server.log and "optimum-tp2" in server.log
 
 
