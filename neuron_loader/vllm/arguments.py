@@ -18,6 +18,7 @@ def read(arguments: Sequence[str]) -> dict[str, Any]:
     parser.add_argument("--tensor-parallel-size", "-tp", type=int)
     parser.add_argument("--max-model-len", type=length)
     parser.add_argument("--max-num-seqs", type=int)
+    parser.add_argument("--max-num-batched-tokens")
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
     parser.add_argument("--speculative-config", type=json.loads)

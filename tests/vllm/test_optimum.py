@@ -11,7 +11,7 @@ from neuron_loader.doctor.checks import check_packages, check_vllm
 from neuron_loader.host.sdk import requirements
 from neuron_loader.host.vllm_eras import OPTIMUM
 from neuron_loader.remedies.rule import Finding
-from neuron_loader.vllm import takeover
+from neuron_loader.vllm import arguments, takeover
 from neuron_loader.vllm.launcher import plan_launch
 from tests.doubles.vllm import write_metadata
 from tests.support.hub import REPO, serving
@@ -66,6 +66,14 @@ def test_of_two_platforms_vllm_is_given_one(install, checkpoint, tmp_path, layou
     launch = plan_launch([], {"model": checkpoint} | ({"layout": layout} if layout else {}), lambda event: None)
     plugins = launch.environ["VLLM_PLUGINS"].split(",")
     assert kept in plugins and left_out not in plugins
+
+
+@pytest.mark.parametrize(("typed", "step"), [([], "4096"), (["--max-num-batched-tokens=8k"], "8k")])
+def test_a_step_holds_the_longest_prompt(install, checkpoint, typed, step):
+    install(vllm="0.11.0", **HUGGING_FACE)
+    model = with_config(checkpoint, max_position_embeddings=8192)
+    launch = plan_launch(typed, {"model": model, "max_model_len": 4096}, lambda event: None)
+    assert arguments.read(launch.command[4:])["max_num_batched_tokens"] == step
 
 
 @pytest.fixture

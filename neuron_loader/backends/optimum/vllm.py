@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from neuron_loader.backends.dialect import Dialect
+from neuron_loader.backends.dialect import Dialect, Switches
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.host.vllm_eras import Trait
 from neuron_loader.settings import Settings
+
+_USUAL_STEP = 2048  # the most tokens that vLLM schedules at once, unless told
 
 
 class OptimumDialect(Dialect):
@@ -27,6 +29,11 @@ class OptimumDialect(Dialect):
             "max_model_len": scheduler.max_model_len,
             "neuron_config": {},
         }
+
+    def switches(self, traits: Trait, settings: Settings) -> Switches:
+        """The plugin cannot cut a prompt into chunks, so one that is longer than a step would wait for ever."""
+        length = settings.max_model_len
+        return Switches({"--max-num-batched-tokens": str(length)} if length > _USUAL_STEP else {})
 
     def refuse_misspelt(self, overrides: Iterable[str]) -> None:
         if name := next(iter(overrides), None):

@@ -42,9 +42,11 @@ def test_our_folder_is_served_by_the_library_s_own_command_with_no_code_of_ours(
 
 
 def test_serve_prepares_a_checkpoint_and_the_plugin_loads_it(vllm, tmp_path):
-    source = talking_checkpoint(tmp_path / "source", "granite", logits_scaling=2.0)
-    with vllm.serve("neuron-prep", "serve", source, "--layout=optimum", "--dtype=f32", "--max-model-len=64") as server:
-        assert complete(source, PROMPTS, TOKENS) == continuations(source, PROMPTS, TOKENS)
+    source = talking_checkpoint(tmp_path / "source", "granite", logits_scaling=2.0, max_position_embeddings=4096)
+    prompts = [*PROMPTS, "and so on, " * 520]  # more tokens than vLLM usually schedules at once
+    flags = ["--layout=optimum", "--dtype=f32", "--max-model-len=2176"]
+    with vllm.serve("neuron-prep", "serve", source, *flags) as server:
+        assert complete(source, prompts, TOKENS) == continuations(source, prompts, TOKENS)
     assert "Loading" in server.log and "optimum-tp2" in server.log
 
 

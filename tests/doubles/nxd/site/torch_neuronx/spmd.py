@@ -32,7 +32,8 @@ for name in ("empty_strided", "empty.memory_format"):
 
 @operator("(Dict(str, Tensor)[] checkpoint) -> Dict(str, Tensor)[]")
 def _parallel_load(checkpoint):
-    return [{name: receive([tensor])[0] for name, tensor in rank.items()} for rank in checkpoint]
+    """A sharder hands over strided views. How the runtime stages those is not known."""
+    return [{name: receive([tensor.contiguous()])[0] for name, tensor in rank.items()} for rank in checkpoint]
 
 
 @operator("(Tensor neff, Tensor metaneff, Tensor[][] inputs, Dict(str, Tensor)[] held, bool mock) -> Tensor[][]")
