@@ -98,7 +98,7 @@ def expected_refusal(config, options):
     """Words of our refusal, for the draws that the library would build into a wrong model."""
     family, tp, experts = config["family"], options["tp"], CONFIGS["mixtral"]["num_local_experts"]
     if options["quantize"] and family in ("bloom", "mixtral"):
-        return "--quantize cannot cover"
+        return "^quantize cannot cover"
     if family == "mixtral" and {"attention_layout", "weight_tiling"} & set(options["neuron_config"]):
         return "Mixtral's graph cannot take"
     if family == "mixtral" and experts % tp and tp % experts:
