@@ -5,6 +5,7 @@ All of them and torch-xla must be importable in this one environment.
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -80,3 +81,14 @@ def test_serving_a_source_with_a_draft_or_of_another_family(tmp_path, vllm, name
         answers = complete(str(source), [" ".join(map(str, prompt)) for prompt in prompts], TOKENS)
     model = from_pretrained(source)
     assert [list(map(int, answer.split())) for answer in answers] == [greedy(model, each, TOKENS) for each in prompts]
+
+
+def test_plain_vllm_serve_takes_a_folder_in_s3(tmp_path, bucket, vllm):
+    source, url, prompt = counting(tmp_path / "model", "llama"), f"{bucket}/model", [5, 70, 3, 41]
+    vllm.prepare(source, "--layout=nxdi", "--dtype=f32", "--max-model-len=32", "--compile=require", "--out", url)
+    shutil.rmtree(tmp_path / "cache")
+    shapes = ["--tensor-parallel-size=2", "--max-num-seqs=4", "--max-model-len=32", "--dtype=float32"]
+    flags = [*shapes, "--no-enable-prefix-caching", "--swap-space=0"]
+    with vllm.serve("vllm", "serve", url, *flags, NEURON_LOADER_OPTIONS='{"cached_only": true}'):
+        [answer] = complete(url, [" ".join(map(str, prompt))], TOKENS)
+    assert list(map(int, answer.split())) == greedy(from_pretrained(source), prompt, TOKENS)
