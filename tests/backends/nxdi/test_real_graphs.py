@@ -55,6 +55,16 @@ def check(device):
     return check
 
 
+@pytest.mark.parametrize(
+    ("kernels", "quantize"), [(["qkv", "mlp", "out_proj"], None), (["mlp", "quantized_mlp"], "f8e4m3fn")]
+)
+def test_a_folder_for_closed_kernels_matches_the_model_s_parameters(tmp_path, kernels, quantize):
+    keywords = {"fused_qkv": True} | {f"{name}_kernel_enabled": True for name in kernels}
+    folder, _ = prepared(tmp_path, "llama", dtype="bf16", quantize=quantize, neuron_config=keywords)
+    with nxd.worker() as call:  # NxDI keeps a kernel's matrices for the life of its process
+        assert call(real.reaches_tracing, folder)
+
+
 @pytest.mark.parametrize("options", [PLAIN, VLLM], ids=["plain", "vllm"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
 def test_a_family_gives_transformers_logits(tmp_path, check, family, options):

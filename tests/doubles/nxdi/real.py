@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -98,6 +99,14 @@ def compile_here(folder, **options):
         mock.patch("neuron_loader.compiling.turns.call_watched", call_here),
     ):
         return neuron_loader.compile(folder, **options)
+
+
+def reaches_tracing(folder):
+    """Whether `compile` finds the rank files to match the real model's parameters. It raises if they do not."""
+    with mock.patch("neuron_loader.backends.nxdi.child.compile_model", side_effect=EOFError) as trace:
+        with suppress(EOFError):
+            compile_here(folder)
+        return trace.called
 
 
 def run_graphs(folder, token_ids, prompt_length, **options):
