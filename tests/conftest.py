@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,11 @@ from tests.support.skipping import Inapplicable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every command that its tests send Ctrl-C to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

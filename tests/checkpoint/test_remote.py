@@ -162,9 +162,7 @@ def test_ctrl_c_does_not_wait_for_the_network(past, hub, tmp_path):
     hub.fault = lambda _, name, first, last: name == WEIGHTS and first >= past and (waiting.set() or released.wait())
     command = [sys.executable, "-m", "neuron_loader", REPO, "--layout", "tnx", "--compile", "skip"]
     settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_DOWNLOAD_TIMEOUT": "600"}
-    run = subprocess.Popen(
-        command, env=os.environ | settings, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    run = subprocess.Popen(command, env=os.environ | settings)
     try:
         assert waiting.wait(60)
         run.send_signal(signal.SIGINT)

@@ -83,13 +83,7 @@ def test_debug_shows_the_traceback(tmp_path):
 
 def test_ctrl_c(source, tmp_path):
     command = [*COMMAND, source, "--out", tmp_path / "out", "--compile", "skip"]
-    # A shell's background job ignores SIGINT, and so would a child of a pytest that runs as one.
-    options = {
-        "stderr": subprocess.PIPE,
-        "text": True,
-        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    }
-    with staging(tmp_path / "out"), subprocess.Popen(command, **options) as child:
+    with staging(tmp_path / "out"), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if line.startswith("Waiting for another process"))
         while psutil.Process(child.pid).status() != psutil.STATUS_SLEEPING:  # until it has finished saying so
             time.sleep(0.01)

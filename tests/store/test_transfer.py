@@ -302,7 +302,7 @@ def dripping(bucket, monkeypatch):
 def test_a_connection_that_drips_meets_a_deadline_and_yields_to_ctrl_c(dripping, monkeypatch):
     bucket, began = dripping
     command = [sys.executable, "-m", "neuron_loader", "cache", "pull", bucket, "--force"]
-    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
+    with subprocess.Popen(command) as child:
         assert began.wait(120)
         child.send_signal(signal.SIGINT)
         assert child.wait(30) == 130  # the drip would last for 100 seconds
