@@ -145,7 +145,8 @@ def test_a_conversation_goes_through_the_template(folder):
     turns = [{"role": "system", "content": "b c"}, {"role": "user", "content": "d"}]
     expected = generate(folder, "b c d", max_new_tokens=3)
     assert generate(folder, turns, max_new_tokens=3) == expected
-    assert run(folder, "--messages", json.dumps(turns), "--max-new-tokens", 3).stdout == f"{expected.text}\n"
+    printed = run(folder, "--messages", json.dumps(turns), "--max-new-tokens", 3).stdout
+    assert printed.splitlines()[-1] == expected.text  # click 8.1's runner puts the progress there too
 
 
 def test_added_tokens_are_shown_and_the_end_token_is_not(folder):
