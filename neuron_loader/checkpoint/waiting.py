@@ -6,7 +6,7 @@ So the waiting is done by a thread that can be left behind, while its caller min
 
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
@@ -26,6 +26,15 @@ class Transient(Exception):
         self.retry_after = retry_after
 
 
+class _GlancingFuture(Future[T]):
+    """A wait without end misses a Ctrl-C that comes just as it begins, or that another thread receives."""
+
+    def result(self, timeout: float | None = None) -> T:
+        while timeout is None and not self.done():
+            wait([self], _GLANCE)
+        return super().result(timeout)
+
+
 class DaemonPool(Executor):
     """Threads that neither `shutdown` nor the end of the process waits for, as both do for a ThreadPoolExecutor's."""
 
@@ -36,7 +45,7 @@ class DaemonPool(Executor):
             Thread(target=self._work, name="wait", daemon=True).start()
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
-        future: Future[T] = Future()
+        future: Future[T] = _GlancingFuture()
         context = copy_context()
         self._jobs.put((future, lambda: context.run(function, *arguments, **keywords)))
         return future
