@@ -57,7 +57,7 @@ class Unprepared:
         self._cuts: dict[tuple[int, str | None], Cut | InputError] = {}
         # The library's own keywords may treat some layers apart, and then the first two say nothing of the rest.
         scales = len(checkpoint.tensors) > _MANY_TENSORS and not options.get("neuron_config")
-        self._samples = [_first_layers(checkpoint, count) for count in (1, 2)] if scales else []
+        self._samples = [_first_layers(two := _first_layers(checkpoint, 2), 1), two] if scales else []
 
     def cut(self, tp: int, eight_bits: bool | None = None) -> Cut:
         asked = self._options.get("quantize")

@@ -1,6 +1,7 @@
 """Validates a safetensors header. The `safetensors` package reads only whole local files, and names none in errors."""
 
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 from neuron_loader.checkpoint import limits, text
@@ -26,33 +27,34 @@ def read_safetensors(place: Place) -> dict[str, SourceTensor]:
     header.pop("__metadata__", None)
     limits.require_few_enough(len(header), place.name)
 
-    tensors = [_tensor(name, entry, place, 8 + length) for name, entry in header.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    for before, tensor in pairwise(tensors):
-        if tensor.offset < before.offset + before.nbytes:
-            raise _damaged(place, f"tensor {tensor.name} overlaps {before.name}")
     end = 8 + length
-    for tensor in tensors:
-        if tensor.offset > end:
+    spans = sorted([_span(name, entry, place, end) for name, entry in header.items()], key=itemgetter(0, 1))
+    for (_, reached, before), (begin, _, tensor) in pairwise(spans):
+        if begin < reached:
+            raise _damaged(place, f"tensor {tensor.name} overlaps {before.name}")
+    for begin, stop, tensor in spans:
+        if begin > end:
             raise _damaged(place, f"no tensor owns the bytes before {tensor.name}")
-        end += tensor.nbytes
+        end = stop
     if end > place.size:
         raise _cut_off(place, end)
     if end < place.size:
         raise _damaged(place, f"{place.size - end} bytes follow its last tensor")
-    return {tensor.name: tensor for tensor in tensors}
+    return {tensor.name: tensor for _, _, tensor in spans}
 
 
 def are_counts(values: object) -> bool:
     """Whether `values` could be a shape, strides or offsets."""
-    return (
-        isinstance(values, list | tuple)
-        and len(values) <= MAX_DIMENSIONS
-        and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
-    )
+    if not isinstance(values, (list, tuple)) or len(values) > MAX_DIMENSIONS:
+        return False
+    for value in values:  # noqa: SIM110  (a third of the time that all() takes)
+        if type(value) is not int or not 0 <= value < 1 << 63:
+            return False
+    return True
 
 
-def _tensor(name: str, entry: Any, place: Place, data_start: int) -> SourceTensor:
+def _span(name: str, entry: Any, place: Place, data_start: int) -> tuple[int, int, SourceTensor]:
+    """Where a tensor begins and ends in the file, and the tensor."""
     fields = entry if isinstance(entry, dict) else {}
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape", False), fields.get("data_offsets", False)
     if not (isinstance(dtype, str) and are_counts(shape) and are_counts(offsets) and len(offsets) == 2):
@@ -65,7 +67,7 @@ def _tensor(name: str, entry: Any, place: Place, data_start: int) -> SourceTenso
     tensor = SourceTensor(name, place, data_start + begin, dtype, tuple(shape), row_major(tuple(shape)))
     if end - begin != tensor.nbytes:
         raise _damaged(place, f"tensor {name} has {end - begin} bytes, but {dtype} {shape} takes {tensor.nbytes}")
-    return tensor
+    return tensor.offset, data_start + end, tensor
 
 
 def _damaged(place: Place, cause: str) -> InputError:

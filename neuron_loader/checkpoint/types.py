@@ -93,8 +93,10 @@ class Repository(ABC):
     def place(self, name: str) -> Place: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SourceTensor:
+    """Never changed, though not declared frozen: that triples the cost of making one."""
+
     name: str
     place: Place
     offset: int
@@ -109,15 +111,12 @@ class SourceTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * itemsize(self.dtype)
+        return _nbytes(self.dtype, self.shape)
 
     @property
     def extent(self) -> int:
         """Bytes from the first element to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
-        return (last + 1) * itemsize(self.dtype)
+        return _extent(self.dtype, self.shape, self.strides)
 
     @property
     def T(self) -> "SourceTensor":
@@ -126,6 +125,18 @@ class SourceTensor:
     def rows(self, rows: range) -> "SourceTensor":
         offset = self.offset + rows.start * self.strides[0] * itemsize(self.dtype)
         return SourceTensor(self.name, self.place, offset, self.dtype, (len(rows), *self.shape[1:]), self.strides)
+
+
+# A model has tens of thousands of tensors, and a handful of shapes.
+@lru_cache
+def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * itemsize(dtype)
+
+
+@lru_cache
+def _extent(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    last = sum(map(operator.mul, shape, strides)) - sum(strides)
+    return 0 if 0 in shape else (last + 1) * itemsize(dtype)
 
 
 @lru_cache
@@ -158,7 +169,8 @@ class Checkpoint:
     @cached_property
     def places(self) -> list[Place]:
         """The files that hold tensors."""
-        own = (file for tensor in self.tensors.values() for file in tensor.place.files)
+        places = dict.fromkeys([tensor.place for tensor in self.tensors.values()])
+        own = (file for place in places for file in place.files)
         return list(dict.fromkeys([*own, *(self.draft.places if self.draft else ())]))
 
     @property

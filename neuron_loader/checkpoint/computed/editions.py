@@ -163,10 +163,11 @@ def _objection(method: str, description: Description) -> str:
 def _quantised_modules(checkpoint: Checkpoint) -> list[str]:
     modules = []
     for name, tensor in checkpoint.tensors.items():
-        if match := _CODES.fullmatch(name):
+        if name.endswith(".weight"):
+            if tensor.dtype not in FLOATS:
+                modules.append(name.removesuffix(".weight"))
+        elif match := _CODES.fullmatch(name):
             modules.append(match[1])
-        elif name.endswith(".weight") and tensor.dtype not in FLOATS:
-            modules.append(name.removesuffix(".weight"))
     return list(dict.fromkeys(modules))
 
 

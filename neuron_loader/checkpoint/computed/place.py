@@ -127,6 +127,8 @@ def rounded_to(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     """The checkpoint with its computed tensors in `dtype`, so that they are rounded once, before any quantising."""
     places = {tensor.place for tensor in checkpoint.tensors.values()}
     moved = {old: Computed(old.formula, dtype) for old in places if isinstance(old, Computed) and old.dtype != dtype}
+    if not moved:
+        return checkpoint
 
     def retyped(tensor: SourceTensor) -> SourceTensor:
         if not isinstance(tensor.place, Computed) or tensor.place not in moved:
@@ -134,8 +136,7 @@ def rounded_to(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
         offset = tensor.offset // itemsize(tensor.dtype) * itemsize(dtype)
         return replace(tensor, place=moved[tensor.place], offset=offset, dtype=dtype)
 
-    tensors = {name: retyped(tensor) for name, tensor in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors) if moved else checkpoint
+    return replace(checkpoint, tensors={name: retyped(tensor) for name, tensor in checkpoint.tensors.items()})
 
 
 def tiles(
