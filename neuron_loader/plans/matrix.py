@@ -106,6 +106,12 @@ class Block:
             return self.source.scales.tensor
         return self.source.stored if isinstance(self.source, Rescaled) else None
 
+    @property
+    def scales(self) -> Scales | None:
+        """Those that it holds, or is divided by."""
+        source = self.source.scales if isinstance(self.source, (Quantized, Rescaled)) else self.source
+        return source if isinstance(source, Scales) else None
+
     def within(self, rows: range, columns: range, top: int = 0, left: int = 0) -> "Block | None":
         """The part inside a window, once the window's corner is moved to (`top`, `left`)."""
         down, across = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
@@ -203,10 +209,11 @@ class _Window:
     top: int = 0
     left: int = 0
 
-    @property
-    def T(self) -> "_Window":
+    def transposed(self, down: int = 0, right: int = 0) -> "_Window":
+        """And then moved by so many rows and columns."""
         axis: Literal[0, 1, None] = None if self.axis is None else 0 if self.axis else 1
-        return _Window(tuple([block.T for block in self.blocks]), self.width, self.height, axis, self.left, self.top)
+        blocks = tuple([block.T for block in self.blocks])
+        return _Window(blocks, self.width, self.height, axis, self.left + down, self.top + right)
 
     def lowered(self, rows: int) -> "_Window":
         return _Window(self.blocks, self.height, self.width, self.axis, self.top + rows, self.left)
@@ -219,9 +226,10 @@ class _Window:
 
     def seen_by_any(self, tp: int) -> Sequence[Block]:
         rows, columns = self.height * (tp if self.axis == 0 else 1), self.width * (tp if self.axis == 1 else 1)
-        if all(block.bottom <= rows and block.right <= columns for block in self.blocks):
-            return self.blocks
-        return clip(self.blocks, range(rows), range(columns))
+        for block in self.blocks:
+            if block.bottom > rows or block.right > columns:
+                return clip(self.blocks, range(rows), range(columns))
+        return self.blocks
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -234,12 +242,16 @@ class Split:
 
     @property
     def T(self) -> "Split":
-        return Split(self.width, self.height, tuple([window.T for window in self.windows]))
+        return Split(self.width, self.height, tuple([window.transposed() for window in self.windows]))
 
     @property
     def tensors(self) -> set[SourceTensor]:
         """Those whose bytes any rank reads."""
         return {tensor for window in self.windows for block in window.blocks if (tensor := block.tensor)}
+
+    @property
+    def scales(self) -> set[Scales]:
+        return {scales for window in self.windows for block in window.blocks if (scales := block.scales)}
 
     def padded(self, height: int) -> "Split":
         """With zeros below each rank's share."""
@@ -280,6 +292,20 @@ def fuse(splits: Sequence[Split]) -> Split:
         windows += [window.lowered(top) for window in split.windows]
         top += split.height
     return Split(top, splits[0].width, tuple(windows))
+
+
+def fuse_transposed(groups: Sequence[Sequence[Split]]) -> Split:
+    """`fuse([fuse(group).T for group in groups])` in one step, which tells with tens of thousands of experts."""
+    windows: list[_Window] = []
+    top = 0
+    for group in groups:
+        left = 0
+        for split in group:
+            for window in split.windows:
+                windows.append(window.transposed(top, left))
+            left += split.height
+        top += group[0].width
+    return Split(top, sum(split.height for split in groups[0]), tuple(windows))
 
 
 def _split(matrix: Matrix, height: int, axis: Literal[0, None]) -> Split:

@@ -19,7 +19,7 @@ from neuron_loader.plans.outputs import Output, Plan
 HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Module:
     """A linear layer as [out, in], or a norm as one column. `bias` and `scales` are columns, one value an output."""
 

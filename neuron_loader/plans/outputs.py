@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import itemsize
-from neuron_loader.plans.matrix import Split
+from neuron_loader.plans.matrix import Scales, Split
 from neuron_loader.units import round_up
 
 TILE = 128
@@ -40,6 +41,11 @@ class Output:
         """Those whose bytes it reads."""
         return tuple(self.split.tensors)
 
+    @cached_property
+    def scales(self) -> tuple[Scales, ...]:
+        """Those that must be measured before it can be made."""
+        return tuple(self.split.scales)
+
     @property
     def files(self) -> set[str]:
         return {Piece(self, rank).file for rank in self.ranks}
@@ -67,6 +73,13 @@ class Piece(NamedTuple):
     @property
     def key(self) -> str:
         return self.output.key.replace("{rank}", str(self.rank))
+
+
+class FileLayout(NamedTuple):
+    headers: dict[str, bytes]
+    sizes: dict[str, int]
+    starts: dict[Piece, int]
+    """Each piece's offset in its file."""
 
 
 @dataclass(frozen=True)
@@ -120,23 +133,26 @@ class Plan:
             headers[name] = made[contents] = made.get(contents) or header(pieces)
         return headers
 
+    def file_layout(self) -> FileLayout:
+        layout = FileLayout(self.headers(), {}, {})
+        for name, pieces in self.files.items():
+            edges = _edges(pieces, len(layout.headers[name]))
+            layout.sizes[name] = edges.pop()
+            layout.starts.update(zip(pieces, edges, strict=True))
+        return layout
+
 
 def header(pieces: Sequence[Piece]) -> bytes:
     """All that comes before the first tensor of a safetensors file."""
     entries = {
-        piece.key: {
-            "dtype": piece.output.dtype,
-            "shape": piece.output.shape,
-            "data_offsets": (offset, offset + piece.output.nbytes),
-        }
-        for piece, offset in offsets(pieces, 0)
+        piece.key: {"dtype": piece.output.dtype, "shape": piece.output.shape, "data_offsets": offsets}
+        for piece, offsets in zip(pieces, pairwise(_edges(pieces, 0)), strict=True)
     }
     text = json.dumps(entries, separators=(",", ":")).encode()
     text = text.ljust(round_up(8 + len(text), _HEADER_ALIGNMENT) - 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def offsets(pieces: Sequence[Piece], start: int) -> Iterator[tuple[Piece, int]]:
-    for piece in pieces:
-        yield piece, start
-        start += piece.output.nbytes
+def _edges(pieces: Sequence[Piece], start: int) -> list[int]:
+    """Where each begins, and then where the last ends."""
+    return list(accumulate([piece.output.nbytes for piece in pieces], initial=start))

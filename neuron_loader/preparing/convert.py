@@ -11,7 +11,7 @@ from neuron_loader import __version__
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import ResourceError
 from neuron_loader.host.files import free_disk
-from neuron_loader.plans.outputs import Piece, Plan, offsets
+from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.disk import sync, write_synced
 from neuron_loader.store.journal import Reached, extend_journal, read_journal, start_journal
@@ -34,8 +34,7 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
     checkpoint, plan, geometry, report = order.checkpoint, order.plan, order.geometry, order.reporter("Converting")
     folder, journal, job = work / NEW, work / "journal", f"{__version__} {order.key}"
     entries = read_journal(journal, job)
-    headers = plan.headers()
-    sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
+    headers, sizes, starts = plan.file_layout()
     begun_files = {entry.file for entry in (entries or {}).values()}
     if entries is None or any(size_fault(folder / name, FileRecord(sizes[name], "")) for name in begun_files):
         entries = {}
@@ -47,15 +46,13 @@ def convert(order: Order, work: Path) -> dict[str, FileRecord]:
 
     records = copy_small_files(order, folder)
 
-    starts: dict[Piece, int] = {}
-    for name, pieces in plan.files.items():
-        starts |= offsets(pieces, len(headers[name]))
+    for name in plan.files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         linux.allocate(folder / name, sizes[name])
         with (folder / name).open("r+b") as file:
             file.write(headers[name])
 
-    checksums, begun = _resume(entries, folder, starts)
+    checksums, begun = _resume(entries, folder, starts) if entries else ({}, {})
     done = sum(each.rows * piece.output.row_bytes for piece, each in begun.items())
     report(done)
     writer, unrecorded, recorded = Writer(), {}, done
@@ -121,7 +118,8 @@ def _copy(order: Order, name: str, folder: Path) -> FileRecord:
 def _require_disk(checkpoint: Checkpoint, plan: Plan, geometry: Geometry, work: Path) -> None:
     pieces = sum(len(output.ranks) for output in plan.outputs)
     local = (place.size for place in checkpoint.companions.values() if place.path)
-    needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry) + spool_bytes(plan)
+    needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry)
+    needed += spool_bytes(plan) if checkpoint.download_bytes else 0
     needed -= sum(path.stat().st_blocks * 512 for path in work.rglob("*") if path.is_file())
     if needed > (free := free_disk(work)):
         raise ResourceError(

@@ -11,7 +11,7 @@ from neuron_loader import __version__
 from neuron_loader.checkpoint.types import SourceChangedError
 from neuron_loader.checkpoint.waiting import DaemonPool
 from neuron_loader.errors import ResourceError
-from neuron_loader.plans.outputs import Piece, Plan, offsets
+from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.preparing.convert import JOURNAL_EVERY, require_unchanged
 from neuron_loader.preparing.order import Order
 from neuron_loader.store.bucket import Bucket, part_size
@@ -49,7 +49,7 @@ class Journal(NamedTuple):
 def share_budget(order: Order) -> Shares:
     """As many parts on their way as leave converting its speed. Raises if the budget is too small for the fewest."""
     plan, remote = order.plan, order.checkpoint.download_bytes > 0
-    unfinished, part = unfinished_bytes(plan), part_size(max(_layout(plan).sizes.values()))
+    unfinished, part = unfinished_bytes(plan), part_size(max(plan.file_layout().sizes.values()))
 
     def with_parts(count: int) -> Shares:
         return Shares(fit(plan, order.budget, remote, unfinished + _CLIENT + count * (part + _CONNECTION)), count)
@@ -63,7 +63,7 @@ def share_budget(order: Order) -> Shares:
 
 def unfinished_bytes(plan: Plan) -> int:
     """The most that is ever held in parts that wait for more. Outputs are made in turn, each piece from its start."""
-    _, sizes, starts = _layout(plan)
+    _, sizes, starts = plan.file_layout()
     filled: dict[tuple[str, int], int] = {}
     most = 0
     for output in plan.outputs:
@@ -93,7 +93,7 @@ def upload_weights(
 ) -> dict[str, FileRecord]:
     """Write each weights file under `start`. None of them appears until all have been sent."""
     plan, report = order.plan, order.reporter("Converting")
-    headers, sizes, starts = _layout(plan)
+    headers, sizes, starts = plan.file_layout()
     journal = read_journal(bucket, order.key) or Journal(_job(order.key), {}, {})
     resumed = resume_uploads(bucket, {start + name: size for name, size in sizes.items()}, journal.uploads)
     uploads = dict(zip(sizes, resumed, strict=True))
@@ -132,19 +132,6 @@ def upload_weights(
         tensors = {it.key: journal.checksums[name][it.key] if it.output.nbytes else checksum(b"") for it in pieces}
         records[name] = FileRecord(sizes[name], checksum(headers[name]), tensors)
     return records
-
-
-class _Layout(NamedTuple):
-    headers: dict[str, bytes]
-    sizes: dict[str, int]
-    starts: dict[Piece, int]
-
-
-def _layout(plan: Plan) -> _Layout:
-    headers = plan.headers()
-    sizes = {name: len(headers[name]) + sum(piece.output.nbytes for piece in plan.files[name]) for name in headers}
-    starts = {piece: at for name in headers for piece, at in offsets(plan.files[name], len(headers[name]))}
-    return _Layout(headers, sizes, starts)
 
 
 def _sent_already(uploads: Mapping[str, Upload], starts: Mapping[Piece, int], journal: Journal) -> dict[Piece, Begun]:

@@ -54,7 +54,7 @@ class Geometry:
 
 def fit(plan: Plan, budget: Budget, remote: bool, sink: int = 0) -> Geometry:
     """The fastest geometry that keeps the budget, of which whatever takes the output holds `sink` bytes."""
-    tensors = {tensor for output in plan.outputs for tensor in output.tensors}
+    tensors = [tensor for output in plan.outputs for tensor in output.tensors]
     kinds = {(tensor.dtype, tensor.shape, tensor.strides): tensor for tensor in tensors}.values()
     window = max(_WINDOW, *(tensor.rows(range(1)).extent for tensor in kinds))
     least_band = max(_BAND_LEAST, *(output.row_bytes * (1 + output.tiled) for output in plan.outputs))

@@ -15,7 +15,7 @@ from neuron_loader.plans.matrix import Scales
 from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.stream.render import Magnitudes, Renderer
-from neuron_loader.stream.schedule import Band, Measure, Strip, scales_in, schedule
+from neuron_loader.stream.schedule import Band, Measure, Strip, schedule
 from neuron_loader.stream.supply import Errand, Supply
 from neuron_loader.stream.writer import Writer
 
@@ -58,7 +58,7 @@ def execute(
     (scratch / "spill").touch()
     spill = LocalFile(scratch / "spill")
     done = {piece: each.rows for piece, each in begun.items()}
-    last_output = {scales: number for number, output in enumerate(plan.outputs) for scales in scales_in(output)}
+    last_output = {scales: number for number, output in enumerate(plan.outputs) for scales in output.scales}
     supply = Supply(plan, geometry, scratch / "spool", spill)
     hashers = {piece: each.hasher for piece, each in begun.items() if each.hasher}
     run = _Run(geometry, supply, writer, destination, sink, spill.path, hashers)

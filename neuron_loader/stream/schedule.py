@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from neuron_loader.checkpoint.types import Place, SourceTensor, row_major
 from neuron_loader.dtypes import itemsize
-from neuron_loader.plans.matrix import Block, Matrix, Quantized, Rescaled, Scales, clip, stack
+from neuron_loader.plans.matrix import Block, Matrix, Scales, clip, stack
 from neuron_loader.plans.outputs import TILE, Output, Piece, Plan
 from neuron_loader.stream.budget import Geometry
 from neuron_loader.units import KiB
@@ -53,7 +53,7 @@ class Band:
     @cached_property
     def scales(self) -> list[Scales]:
         """Those that must be measured first."""
-        return list(dict.fromkeys(filter(None, map(scales_of, self.blocks))))
+        return list(dict.fromkeys(scales for block in self.blocks if (scales := block.scales)))
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,6 @@ class Measure:
 Task = Band | Measure
 
 
-def scales_of(block: Block) -> Scales | None:
-    source = block.source.scales if isinstance(block.source, Quantized | Rescaled) else block.source
-    return source if isinstance(source, Scales) else None
-
-
 def schedule(plan: Plan, geometry: Geometry, done: Mapping[Piece, int], spill: Place) -> Iterator[list[Task]]:
     """The tasks of each output in turn, leaving out the first `done[piece]` rows of each piece."""
     measured: set[Scales] = set()
@@ -93,10 +88,6 @@ def schedule(plan: Plan, geometry: Geometry, done: Mapping[Piece, int], spill: P
                     tasks += (Measure(scales, rows) for rows in runs(range(height), length))
             tasks.append(band)
         yield tasks
-
-
-def scales_in(output: Output) -> set[Scales]:
-    return {scales for window in output.split.windows for block in window.blocks if (scales := scales_of(block))}
 
 
 def spill_bytes(plan: Plan, geometry: Geometry) -> int:

@@ -21,7 +21,7 @@ from neuron_loader.dtypes import Array
 from neuron_loader.plans.outputs import Output, Plan
 from neuron_loader.stream import computing, linux, mapping
 from neuron_loader.stream.budget import READERS, Geometry
-from neuron_loader.stream.schedule import Task, scales_in, union
+from neuron_loader.stream.schedule import Task, union
 from neuron_loader.units import MiB
 
 _AHEAD = 256 * MiB
@@ -217,7 +217,7 @@ def spool_bytes(plan: Plan) -> int:
 
 def _stored_tensors(output: Output) -> list[SourceTensor]:
     """All that an output's tasks may read. One that holds only scales may have to measure them."""
-    tensors = {*output.tensors, *(scales.tensor for scales in scales_in(output))}
+    tensors = (*output.tensors, *(scales.tensor for scales in output.scales))
     return [part for tensor in tensors for part, _ in computing.stored_parts(tensor, range(tensor.shape[0]))]
 
 

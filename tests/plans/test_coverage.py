@@ -12,7 +12,17 @@ from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.types import SourceTensor, row_major
 from neuron_loader.families import FAMILIES
 from neuron_loader.plans.coverage import require_sound
-from neuron_loader.plans.matrix import Block, Matrix, PlanError, copied, cut_columns, cut_rows, first_rank_only, fuse
+from neuron_loader.plans.matrix import (
+    Block,
+    Matrix,
+    PlanError,
+    copied,
+    cut_columns,
+    cut_rows,
+    first_rank_only,
+    fuse,
+    fuse_transposed,
+)
 from neuron_loader.plans.outputs import Output, Plan
 from neuron_loader.settings import Settings
 from tests.support.checkpoints import CONFIG, save, weights
@@ -37,6 +47,13 @@ def cuts(draw, matrix, tp):
     ways = cut_rows(matrix, tp), cut_columns(matrix, tp), copied(matrix), first_rank_only(matrix)
     split = draw(st.sampled_from(ways))
     return draw(st.sampled_from([split, split.T, fuse([split, split])]))
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.data())
+def test_fusing_and_transposing_in_one_step_is_the_same_as_in_three(tp, count, data):
+    group = data.draw(st.lists(cuts(Matrix.of(tensor(4, 5)), tp), min_size=1, max_size=3))
+    groups = [data.draw(st.permutations(group)) for _ in range(count)]
+    assert fuse_transposed(groups) == fuse([fuse(each).T for each in groups])
 
 
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 4), st.data())

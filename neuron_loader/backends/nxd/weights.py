@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from neuron_loader.families.config import Architecture
 from neuron_loader.plans import heads as arrange
 from neuron_loader.plans.heads import Heads
-from neuron_loader.plans.matrix import Matrix, Split, copied, cut_columns, cut_rows, fuse
+from neuron_loader.plans.matrix import Matrix, Split, copied, cut_columns, cut_rows, fuse, fuse_transposed
 from neuron_loader.plans.modules import Layer, Module, Reader, cut_outputs
 from neuron_loader.plans.outputs import Output
 from neuron_loader.settings import Settings
@@ -166,8 +166,9 @@ def _experts(files: RankFiles, at: str, router: Module, layer: Layer) -> Iterato
     """Every rank holds a share of every expert, transposed, one expert after another."""
     yield files.matrix(f"{at}mlp.router.linear_router.weight", files.small_dtype or files.dtype, copied(router.weight))
     for name, experts in (
-        ("gate_up_proj", [cut_outputs(modules, files.tp)[0].T for modules in layer.mlp_in]),
-        ("down_proj", [cut_columns(module.weight, files.tp).T for module in layer.mlp_out]),
+        ("gate_up_proj", [[cut_rows(module.weight, files.tp) for module in modules] for modules in layer.mlp_in]),
+        ("down_proj", [[cut_columns(module.weight, files.tp)] for module in layer.mlp_out]),
     ):
-        shape = len(experts), experts[0].height, experts[0].width
-        yield files.tensor(f"{at}mlp.expert_mlps.mlp_op.{name}.weight", files.dtype, fuse(experts), *shape)
+        split = fuse_transposed(experts)
+        shape = len(experts), split.height // len(experts), split.width
+        yield files.tensor(f"{at}mlp.expert_mlps.mlp_op.{name}.weight", files.dtype, split, *shape)

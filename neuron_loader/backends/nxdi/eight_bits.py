@@ -49,8 +49,10 @@ def facts(case: Case) -> dict[str, Any]:
 
 def scheme_for(storage: Mapping[str, Any], module: str) -> Scheme | None:
     """`module` has Llama's name."""
+    if "quantized" not in storage:
+        return None
     name = stored_name(module, "fused_qkv" in storage)
-    if "quantized" not in storage or any(part in name for part in storage.get("modules_to_not_convert", ())):
+    if any(part in name for part in storage.get("modules_to_not_convert", ())):
         return None
     return _SCHEMES[storage["quantization_dtype"], storage["quantization_type"]]
 
