@@ -77,7 +77,8 @@ def test_real_compilers_go_by_the_peak_in_the_cache_and_ctrl_c_ends_them(ask, ca
             raise KeyboardInterrupt
 
     running = []
-    make_set(ask, GRAPHS[0])
+    monkeypatch.setenv("NEURON_DOUBLE_COMPILER", "slow")  # or it may end between two looks at its memory
+    assert make_set(ask, GRAPHS[0]).graphs[0].peak_memory
     before = psutil.Process().children(recursive=True)
     monkeypatch.setenv("NEURON_DOUBLE_COMPILER", "hang")
     with pytest.raises(KeyboardInterrupt):
