@@ -4,6 +4,7 @@ A socket's timeout starts again with every byte, and nothing wakes a thread that
 So the waiting is done by a thread that can be left behind, while its caller minds the clock and Ctrl-C.
 """
 
+import math
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future, wait
@@ -26,12 +27,21 @@ class Transient(Exception):
         self.retry_after = retry_after
 
 
-class _GlancingFuture(Future[T]):
-    """A wait without end misses a Ctrl-C that comes just as it begins, or that another thread receives."""
+def await_end(future: Future[Any]) -> None:
+    """One unbroken wait would miss a Ctrl-C that comes just as it begins, or that another thread receives."""
+    while not future.done():
+        wait([future], _GLANCE)
 
+
+def next_in(queue: SimpleQueue[T]) -> T:
+    """`queue.get()`, minding Ctrl-C as `await_end` does."""
+    return _taken(queue, math.inf, Event())
+
+
+class _GlancingFuture(Future[T]):
     def result(self, timeout: float | None = None) -> T:
-        while timeout is None and not self.done():
-            wait([self], _GLANCE)
+        if timeout is None:
+            await_end(self)
         return super().result(timeout)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
+from neuron_loader.checkpoint.waiting import next_in
 from neuron_loader.compiling.supervisor import CompilerMemoryError
 from neuron_loader.events import Event, Progress, note
 from neuron_loader.store.entries import Usage
@@ -108,7 +109,7 @@ class _Threads:
 
     def next_ended(self) -> tuple[int, Share, Usage | BaseException]:
         self._report()
-        index, outcome = self._ended.get()
+        index, outcome = next_in(self._ended)
         if isinstance(outcome, Usage):
             self._done[index] = outcome
         if len(self._done) == len(self._works):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import xxhash
 
 from neuron_loader.checkpoint.local import LocalFile
+from neuron_loader.checkpoint.waiting import await_end
 from neuron_loader.plans.matrix import Scales
 from neuron_loader.plans.outputs import Piece, Plan
 from neuron_loader.stream.budget import Geometry
@@ -66,6 +67,7 @@ def execute(
 
     def finish_oldest() -> list[Advance]:
         errand, result = running.popleft()
+        await_end(result)
         advances = result.result()
         supply.release(errand)
         for scales in [scales for scales in measuring if last_output[scales] < errand.output]:
