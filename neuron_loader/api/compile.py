@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import check_fit
 from neuron_loader.capacity.subjects import stored_weights
 from neuron_loader.compiling.fallbacks import with_fallbacks
 from neuron_loader.compiling.flags import aimed
-from neuron_loader.compiling.sets import Compiled, Request
+from neuron_loader.compiling.sets import Compiled, Request, Terms
 from neuron_loader.compiling.supervisor import CompilerMemoryError
 from neuron_loader.compiling.toolchain import find_toolchain
 from neuron_loader.display import notebook_progress
@@ -66,28 +66,27 @@ def compile(
         )
         if serving:
             check_fit(Architecture.of(folder.config), stored_weights(folder), settings, serving, progress)
-        terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback, "ray": ray}
-        compiled = compile_folder(folder, settings, progress, **terms)
+        compiled = compile_folder(folder, settings, progress, Terms(compile_memory, cached_only, no_fallback, ray))
         if folder.origin:
             send_sets(folder, progress)
             return compiled.moved(folder.path, folder.name)
         return compiled
 
 
-def compile_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Compiled:
-    """`compile`, for exactly these settings. `terms` are the options of the compiler group."""
+def compile_folder(folder: Folder, settings: Settings, progress: Progress | None, terms: Terms) -> Compiled:
+    """`compile`, for exactly these settings."""
 
     def compile_as(request: Request) -> Compiled:
         return replace(BACKENDS[settings.layout].compile(request), fallbacks=request.fallbacks)
 
-    return with_graphs(compile_as, folder, settings, progress, **terms)
+    return with_graphs(compile_as, folder, settings, progress, terms)
 
 
 def with_graphs(
-    action: Callable[[Request], T], folder: Folder, settings: Settings, progress: Progress | None, **terms: Any
+    action: Callable[[Request], T], folder: Folder, settings: Settings, progress: Progress | None, terms: Terms
 ) -> T:
     """Do something that may have to compile, with the folder held and the back end's fallbacks at hand."""
-    request = _request(folder, aimed(settings), progress, **terms)
+    request = _request(folder, aimed(settings), progress, terms)
     with reading(folder):
         try:
             return with_fallbacks(action, request, BACKENDS[settings.layout].fallbacks(Architecture.of(folder.config)))
@@ -95,18 +94,16 @@ def with_graphs(
             raise ResourceError(error.message, compile_elsewhere(request)) from error
 
 
-def _request(
-    folder: Folder, settings: Settings, progress: Progress | None, compile_memory: str | int | None = None, **terms: Any
-) -> Request:
+def _request(folder: Folder, settings: Settings, progress: Progress | None, terms: Terms) -> Request:
     """Check the limit and the toolchain before any long work, and say what the graphs are for."""
-    memory = None if compile_memory is None else parse_size(compile_memory, "--compile-memory")
+    memory = None if terms.compile_memory is None else parse_size(terms.compile_memory, "--compile-memory")
     if memory == 0:
         raise InputError("--compile-memory is 0.", "Give a size such as 12GiB, or leave it out.")
     toolchain = find_toolchain(BACKENDS[settings.layout].requirements)
-    if memory and not terms.get("ray") and memory > (available := available_memory()):
+    if memory and not terms.ray and memory > (available := available_memory()):
         warn(
             progress, f"--compile-memory is above the {format_size(available)} available, so the kernel may act first."
         )
     shapes = "max_model_len", "max_num_seqs", "prompt_buckets", "token_buckets", "target"
     note(progress, f"Graphs for {' '.join(to_flags({name: getattr(settings, name) for name in shapes}))}.")
-    return Request(folder, settings, toolchain, memory, progress=progress, **terms)
+    return Request(folder, settings, toolchain, memory, terms.cached_only, progress, terms.ray, terms.no_fallback)

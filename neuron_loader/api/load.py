@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from neuron_loader.api.compile import with_graphs
 from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
-from neuron_loader.compiling.sets import newest_settings
+from neuron_loader.compiling.sets import Terms, newest_settings
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import explaining_os_errors
 from neuron_loader.events import Progress
@@ -43,12 +43,7 @@ def load(
     checkpoint. Given no shape options, it is loaded with the graphs that were compiled last.
     """
     progress = progress or notebook_progress()
-    terms: dict[str, Any] = {
-        "compile_memory": compile_memory,
-        "cached_only": cached_only,
-        "no_fallback": no_fallback,
-        "ray": ray,
-    }
+    terms = Terms(compile_memory, cached_only, no_fallback, ray)
     with explaining_os_errors():
         if folder := find_anywhere(path_or_model, progress):
             shapes_given = any(options.get(name) is not None for name in _SHAPE_OPTIONS)
@@ -57,12 +52,12 @@ def load(
             # A model with vLLM's settings can only be driven as vLLM drives it, so they are not taken unasked.
             options["for_vllm"] = options.get("for_vllm") or "none"
             prepared = prepare(
-                path_or_model, max_memory=max_memory, compile="require", progress=progress, **terms, **options
+                path_or_model, max_memory=max_memory, compile="require", progress=progress, **terms._asdict(), **options
             )
             folder, settings = open_folder(prepared.path), prepared.settings
-        return load_folder(folder, settings, progress, **terms)
+        return load_folder(folder, settings, progress, terms)
 
 
-def load_folder(folder: Folder, settings: Settings, progress: Progress | None = None, **terms: Any) -> Any:
-    """`load`, for exactly these settings. `terms` are the options of the compiler group."""
-    return with_graphs(BACKENDS[settings.layout].load, folder, settings, progress, **terms)
+def load_folder(folder: Folder, settings: Settings, progress: Progress | None, terms: Terms) -> Any:
+    """`load`, for exactly these settings."""
+    return with_graphs(BACKENDS[settings.layout].load, folder, settings, progress, terms)

@@ -15,6 +15,7 @@ from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.companions import has_tokenizer
 from neuron_loader.checkpoint.limits import keeping_to
 from neuron_loader.compiling.flags import aimed
+from neuron_loader.compiling.sets import Compiled, Terms
 from neuron_loader.compiling.toolchain import find_toolchain, require_recent
 from neuron_loader.display import html_table, notebook_progress
 from neuron_loader.errors import ToolchainError, explaining_os_errors
@@ -33,8 +34,6 @@ from neuron_loader.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from neuron_loader.api.compile import Compiled
 
 
 @dataclass(frozen=True)
@@ -132,8 +131,8 @@ def prepare(
                 from neuron_loader.api.compile import compile_folder
 
                 note(progress, f"The weights are ready {'in' if folder.name == str(path) else 'to replace'} {path}")
-                terms = {"compile_memory": compile_memory, "cached_only": cached_only, "no_fallback": no_fallback}
-                graphs = compile_folder(folder, settings, progress, ray=ray, **terms)
+                terms = Terms(compile_memory, cached_only, no_fallback, ray)
+                graphs = compile_folder(folder, settings, progress, terms)
     graphs = graphs and graphs.moved(folder.path, path)
     return Prepared(path, checkpoint.name, settings, cached, folder.manifest.nbytes, seconds, peak, graphs)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuron_loader.compiling.misses import explain_miss
 from neuron_loader.compiling.toolchain import Toolchain
@@ -19,9 +19,18 @@ from neuron_loader.store.manifest import GRAPHS, Folder
 _MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
 
 
+class Terms(NamedTuple):
+    """On which missing graphs may be compiled: the options of the compiler group, as the caller gave them."""
+
+    compile_memory: str | int | None = None
+    cached_only: bool = False
+    no_fallback: bool = False
+    ray: str | None = None
+
+
 @dataclass(frozen=True)
 class Request:
-    """A call for a folder's graphs, and the terms on which missing ones may be compiled."""
+    """A call for a folder's graphs, with its terms checked."""
 
     folder: Folder
     settings: Settings

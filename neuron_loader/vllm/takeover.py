@@ -16,7 +16,7 @@ from neuron_loader.api.prepare import prepare
 from neuron_loader.backends import BACKENDS
 from neuron_loader.backends.optimum.options import SIZES
 from neuron_loader.capacity.fit import check_fit
-from neuron_loader.compiling.sets import newest_settings
+from neuron_loader.compiling.sets import Terms, newest_settings
 from neuron_loader.compiling.toolchain import too_old
 from neuron_loader.errors import (
     InputError,
@@ -191,7 +191,7 @@ def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any],
             _require_same_vocabulary(model, config, folder, progress)
 
     note(progress, f"Loading {folder.name}")
-    return load.load_folder(folder, settings, progress=progress, **in_groups(extras, "compiler"))
+    return load.load_folder(folder, settings, progress, Terms(**in_groups(extras, "compiler")))
 
 
 def _require_same_vocabulary(model: str, config: Any, folder: Folder, progress: Progress) -> None:

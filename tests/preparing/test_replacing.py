@@ -63,10 +63,10 @@ def test_graphs_that_do_not_fit_are_dropped_by_name(out, replace, change, cause)
 
 
 def test_a_failed_compile_replaces_nothing_and_the_next_run_converts_nothing(out, replace, monkeypatch):
-    def fail(folder, settings, progress, **_):
+    def fail(folder, settings, progress, terms):
         raise NeuronLoaderError("Compiling was turned off.")
 
-    def find(folder, settings, progress, **_):
+    def find(folder, settings, progress, terms):
         return Compiled(list_entries(folder.path / "graphs")[0].path, settings, [])
 
     before = contents(out)

@@ -80,7 +80,7 @@ def test_a_step_holds_the_longest_prompt(install, checkpoint, typed, step):
 def create(install, monkeypatch):
     """Returns what the plugin's loader ends up with: "stock", or the settings that were to go to the device."""
     install(vllm="0.11.0", **HUGGING_FACE)
-    monkeypatch.setattr("neuron_loader.api.load.load_folder", lambda folder, settings, **_: settings)
+    monkeypatch.setattr("neuron_loader.api.load.load_folder", lambda folder, settings, *_: settings)
     module = ModuleType(OPTIMUM.module)
     exec(LOADER_MODULE, vars(module))
     takeover.install(module, OPTIMUM)

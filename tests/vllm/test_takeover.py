@@ -9,6 +9,7 @@ import pytest
 
 import neuron_loader
 from neuron_loader import InputError, MismatchError, ResourceError, ToolchainError, UnsupportedError
+from neuron_loader.compiling.sets import Terms
 from neuron_loader.host.vllm_eras import AWS_LOADERS
 from neuron_loader.vllm import takeover
 from tests.support import cases, checkpoints
@@ -43,7 +44,7 @@ def taken_over(loader):
 def load_weights(monkeypatch, install):
     """Returns what ends up as the model: "stock", or the folder and settings that were to go to the device."""
 
-    def load_folder(folder, settings, progress, **terms):
+    def load_folder(folder, settings, progress, terms):
         return SimpleNamespace(path=folder.path, settings=settings, terms=terms)
 
     monkeypatch.setattr("neuron_loader.api.load.load_folder", load_folder)
@@ -257,7 +258,7 @@ def test_our_options_go_on_top(load_weights, checkpoint, monkeypatch):
     extras = {"compile_memory": "2GiB", "compiler_flags": "-O1", "neuron_config": {"on_device_embedding": True}}
     monkeypatch.setenv("NEURON_LOADER_OPTIONS", json.dumps(extras))
     loaded = load_weights(checkpoint, tnx_call())
-    assert (loaded.terms, loaded.settings.compiler_flags) == ({"compile_memory": 2 << 30}, "-O1")
+    assert (loaded.terms, loaded.settings.compiler_flags) == (Terms(compile_memory=2 << 30), "-O1")
     assert loaded.settings.neuron_config["on_device_embedding"]
     assert loaded.settings.neuron_config["fuse_qkv"]
 
