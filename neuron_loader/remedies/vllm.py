@@ -63,6 +63,13 @@ TABLE = (
         symptom=True,
     ),
     Rule(
+        "vllm-two-platforms",
+        "vLLM starts with only one platform plugin, and vllm-neuron and optimum-neuron each bring one. "
+        "The launcher leaves out the one that the model does not use.",
+        f"unset VLLM_PLUGINS && {SERVE}",
+        texts=("Only one platform plugin can be activated",),
+    ),
+    Rule(
         "vllm-needs-ray",
         "vLLM 0.5.0 to 0.6.0 ask for Ray above tp 1, although Neuron runs all ranks in one process.",
         f"{SERVE} -- --distributed-executor-backend mp",

@@ -274,6 +274,9 @@ SAMPLES = {
     "vllm-framework-variable": ["AssertionError: Specified framework transformers-neuronx is not installed"],
     "vllm-block-size": ["    assert len(block_table) == 1\nAssertionError"],
     "vllm-needs-max-model-len": ["TypeError: unsupported operand type(s) for //: 'int' and 'NoneType'"],
+    "vllm-two-platforms": [
+        "RuntimeError: Only one platform plugin can be activated, but got: ['optimum_neuron', 'neuron']"
+    ],
     "vllm-prefix-caching": ["AssertionError: When prefix caching is enabled, block_size must be set"],
     "vllm-unsupported-model": [
         "ValueError: Model architectures ['FooForCausalLM'] are not supported on Neuron for now."
