@@ -18,8 +18,16 @@ from neuron_loader.settings import Settings
 from neuron_loader.vllm.command import serve_command
 from tests.doubles import nxd
 from tests.doubles.vllm import platform_paths
-from tests.reference.models import OTHER_NAMES, downloaded, from_pretrained, greedy, random_checkpoint
+from tests.reference.models import (
+    OTHER_NAMES,
+    downloaded,
+    from_pretrained,
+    greedy,
+    random_checkpoint,
+    talking_checkpoint,
+)
 from tests.support.downloads import SMOLLM
+from tests.support.hardware_check import require_all_passed, run_check
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
 
@@ -92,3 +100,8 @@ def test_plain_vllm_serve_takes_a_folder_in_s3(tmp_path, bucket, vllm):
     with vllm.serve("vllm", "serve", url, *flags, NEURON_LOADER_OPTIONS='{"cached_only": true}'):
         [answer] = complete(url, [" ".join(map(str, prompt))], TOKENS)
     assert list(map(int, answer.split())) == greedy(from_pretrained(source), prompt, TOKENS)
+
+
+def test_the_hardware_check_passes_with_an_adapter_and_from_s3(tmp_path, bucket, vllm):
+    source = talking_checkpoint(tmp_path / "source", "llama")
+    require_all_passed(*run_check(source, "nxdi", tmp_path, vllm.variables, "--s3", f"{bucket}/checks"))

@@ -12,6 +12,7 @@ from tests.doubles import nxd, optimum
 from tests.doubles.optimum import real
 from tests.reference.models import continuations, downloaded, random_checkpoint, talking_checkpoint
 from tests.support.downloads import SMOLLM
+from tests.support.hardware_check import require_all_passed, run_check
 from tests.support.hub import REPO, serving
 from tests.vllm.server import Vllm, complete, only_loopback
 
@@ -74,3 +75,8 @@ def test_graphs_that_the_library_put_on_the_hub_spare_us_the_compiler(tmp_path, 
     assert (tmp_path / "usual/someone else's").exists()
     ours, theirs = (json.loads((each / "neuron_config.json").read_text()) for each in (folder, tmp_path / "theirs"))
     assert ours == theirs
+
+
+def test_the_hardware_check_passes_with_an_adapter_and_from_s3(tmp_path, bucket, vllm):
+    source = talking_checkpoint(tmp_path / "source", "llama")
+    require_all_passed(*run_check(source, "optimum", tmp_path, vllm.variables, "--s3", f"{bucket}/checks"))

@@ -2,17 +2,13 @@
 
 import re
 import runpy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
 
 from tests.backends.tnx.conftest import on_both
 from tests.backends.tnx.oracle import write_source
-
-SCRIPT = Path(__file__).parents[3] / "scripts/hardware_check.py"
+from tests.support.hardware_check import SCRIPT, run_check
 
 
 @pytest.fixture
@@ -25,12 +21,8 @@ def check(on_double, double_environment, tmp_path):
     tokenizer.save(str(source / "tokenizer.json"))
 
     def run(device="run", *flags, **variables):
-        variables = double_environment(device) | variables
-        command = [sys.executable, SCRIPT, "--model", source, "--layout", "tnx", "--report", tmp_path / "report.md"]
-        status = subprocess.run([*command, *flags], env=variables, check=False).returncode
-        report = (tmp_path / "report.md").read_text()
-        outcomes = [re.findall(r"^\| (?!stage|vllm)\w+ \| (\w+)", run, re.MULTILINE) for run in report.split("\n## ")]
-        return status, outcomes[1:], report
+        status, runs, report = run_check(source, "tnx", tmp_path, double_environment(device) | variables, *flags)
+        return status, [[outcome for stage, outcome in each.items() if stage != "vllm"] for each in runs], report
 
     return run
 
