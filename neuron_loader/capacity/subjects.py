@@ -57,7 +57,7 @@ class Unprepared:
         self._cuts: dict[tuple[int, str | None], Cut | InputError] = {}
         # The library's own keywords may treat some layers apart, and then the first two say nothing of the rest.
         scales = len(checkpoint.tensors) > _MANY_TENSORS and not options.get("neuron_config")
-        self._samples = [_first_layers(two := _first_layers(checkpoint, 2), 1), two] if scales else []
+        self._samples = _samples(checkpoint) if scales else []
 
     def cut(self, tp: int, eight_bits: bool | None = None) -> Cut:
         asked = self._options.get("quantize")
@@ -128,6 +128,12 @@ def _as_asked(cut: Cut, eight_bits: bool | None) -> Cut:
     if eight_bits not in (None, bool(cut.settings.quantize)):
         raise MismatchError("Its weights are of another type.")
     return cut
+
+
+def _samples(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """The model with one layer, and with two."""
+    two = _first_layers(checkpoint, 2)
+    return [_first_layers(two, 1), two]
 
 
 def _first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:

@@ -47,7 +47,7 @@ def are_counts(values: object) -> bool:
     """Whether `values` could be a shape, strides or offsets."""
     if not isinstance(values, (list, tuple)) or len(values) > MAX_DIMENSIONS:
         return False
-    for value in values:  # noqa: SIM110  (a third of the time that all() takes)
+    for value in values:  # noqa: SIM110  (all() shows in the time to open a large model)
         if type(value) is not int or not 0 <= value < 1 << 63:
             return False
     return True

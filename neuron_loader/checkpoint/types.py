@@ -95,7 +95,7 @@ class Repository(ABC):
 
 @dataclass(slots=True)
 class SourceTensor:
-    """Never changed, though not declared frozen: that triples the cost of making one."""
+    """Never changed, though not declared frozen: that makes one slower to build, and a model has many."""
 
     name: str
     place: Place
@@ -177,6 +177,11 @@ class Checkpoint:
     def download_bytes(self) -> int:
         """The size of the weights that are not on this machine."""
         return sum(place.download_bytes for place in self.places)
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether any weights cannot be mapped where they lie: they are remote, or inside an archive."""
+        return not all(place.path for place in self.places)
 
     @property
     def identity(self) -> list[Any]:

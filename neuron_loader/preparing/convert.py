@@ -119,7 +119,7 @@ def _require_disk(checkpoint: Checkpoint, plan: Plan, geometry: Geometry, work: 
     pieces = sum(len(output.ranks) for output in plan.outputs)
     local = (place.size for place in checkpoint.companions.values() if place.path)
     needed = plan.nbytes + 256 * pieces + sum(local) + MiB + spill_bytes(plan, geometry)
-    needed += spool_bytes(plan) if checkpoint.download_bytes else 0
+    needed += spool_bytes(plan) if checkpoint.is_spooled else 0
     needed -= sum(path.stat().st_blocks * 512 for path in work.rglob("*") if path.is_file())
     if needed > (free := free_disk(work)):
         raise ResourceError(

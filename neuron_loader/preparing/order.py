@@ -53,7 +53,7 @@ class Order:
     @cached_property
     def geometry(self) -> Geometry:
         """Raises if the budget is too small, so it is asked for before any work, and never for a cache hit."""
-        return fit(self.plan, self.budget, remote=self.checkpoint.download_bytes > 0)
+        return fit(self.plan, self.budget, remote=self.checkpoint.is_spooled)
 
     def manifest(self, files: Mapping[str, FileRecord]) -> Manifest:
         source: dict[str, Any] = {

@@ -48,7 +48,7 @@ class Journal(NamedTuple):
 
 def share_budget(order: Order) -> Shares:
     """As many parts on their way as leave converting its speed. Raises if the budget is too small for the fewest."""
-    plan, remote = order.plan, order.checkpoint.download_bytes > 0
+    plan, remote = order.plan, order.checkpoint.is_spooled
     unfinished, part = unfinished_bytes(plan), part_size(max(plan.file_layout().sizes.values()))
 
     def with_parts(count: int) -> Shares:

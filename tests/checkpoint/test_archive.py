@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from neuron_loader import InputError
+from neuron_loader import InputError, ResourceError
 from neuron_loader.checkpoint import archive, s3
 from tests.support.checkpoints import contents, prepare, save, weights
 
@@ -50,6 +50,12 @@ def test_a_folder_inside_is_named_and_then_taken(source):
     with pytest.raises(InputError, match=r"such as .*model\.tar\.gz/checkpoint-10"):
         prepare(file := pack(source))
     assert contents(prepare(f"{file}/checkpoint-10").path) == contents(prepare(source / "checkpoint-10").path)
+
+
+def test_the_disk_needs_room_for_the_spool_though_nothing_is_downloaded(source, monkeypatch):
+    monkeypatch.setattr("neuron_loader.preparing.convert.spool_bytes", lambda plan: 1 << 60)
+    with pytest.raises(ResourceError, match="of disk"):
+        prepare(pack(source))
 
 
 def test_in_s3(source, bucket):
