@@ -36,7 +36,7 @@ Name = str | os.PathLike[str]
 DEFAULT_TOKENS = 1024
 DEFAULT_LONGEST_PROMPT = 2048
 DEFAULT_MAX_KL = 0.05
-"""docs/generate.md has the measurements that chose it."""
+"""docs/checking.md has the measurements that chose it."""
 
 _BYTES_A_TOKEN = 64  # far more than any text needs, so that only the start of a large file is read
 

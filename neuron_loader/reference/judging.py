@@ -14,7 +14,7 @@ from neuron_loader.reference.text import Tokenizer, continuation
 from neuron_loader.reference.tokens import Tokens
 
 ROUNDING = {"bf16": 2**-4, "f16": 2**-6, "f32": 2**-11}
-"""How far below the best a token may be, as a share of the largest logit's magnitude. docs/generate.md says why."""
+"""How far below the best a token may be, as a share of the largest logit's magnitude. docs/checking.md says why."""
 
 _LEAST_TOP1, _ENOUGH_TOKENS = 0.7, 40  # rounding changes about one greedy token in 20
 _BEYOND_CHANCE = np.log(1e-9)

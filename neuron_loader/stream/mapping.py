@@ -1,8 +1,9 @@
 """Reads a source tensor, stored or computed, a window of rows at a time.
 
 Mapped pages count as our memory, so each window is soon dropped. Touching a mapped page that its file no longer has
-ends the process, so the kernel is asked for each window first. Of a computed tensor, a worker makes just the
-rectangles that it asks for, so none is ever stored.
+ends the process, so the kernel is asked for each window first. A file that is cut during a copy still ends it with
+SIGBUS, but nothing is published. Of a computed tensor, a worker makes just the rectangles that it asks for, so none is
+ever stored.
 """
 
 import mmap
