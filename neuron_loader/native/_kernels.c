@@ -5,6 +5,7 @@
 #include "expanding.h"
 #include "low_rank.h"
 #include "multiplying.h"
+#include "rowwise.h"
 
 #include <stdlib.h>
 
@@ -194,6 +195,48 @@ static PyObject *py_add_product(PyObject *Py_UNUSED(module), PyObject *arguments
     RETURN_DONE(has_avx2 && suits && add_product(&inputs, &weights, inputs_first, &target));
 }
 
+static PyObject *py_softmax(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    HELD mask = {0};
+    HELD target = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", readable, &mask, writable, &target)) return NULL;
+    if (mask.width != target.width || !mask.height || target.height % mask.height) return misfit();
+    RETURN_DONE(has_avx2 && holds(&mask, F32) && holds(&target, F32) && softmax(&mask, &target));
+}
+
+static PyObject *py_rms_norm(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    HELD source = {0};
+    HELD weight = {0};
+    HELD target = {0};
+    float epsilon;
+    if (!PyArg_ParseTuple(arguments, "O&O&fO&", readable, &source, readable, &weight, &epsilon, writable, &target))
+        return NULL;
+    if (!is_shaped(&target, source.height, source.width) || !is_shaped(&weight, 1, source.width)) return misfit();
+    const bool suits = holds(&source, F32) && holds(&weight, F32) && holds(&target, F32);
+    RETURN_DONE(has_avx2 && suits && rms_norm(&source, row_of(&weight, 0), epsilon, &target));
+}
+
+static PyObject *py_rotate_halves(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    HELD cos = {0};
+    HELD sin = {0};
+    HELD target = {0};
+    Py_ssize_t head_dim;
+    if (!PyArg_ParseTuple(arguments, "O&O&nO&", readable, &cos, readable, &sin, &head_dim, writable, &target))
+        return NULL;
+    if (!is_shaped(&sin, cos.height, cos.width) || cos.height != target.height || head_dim < Py_MAX(1, 2 * cos.width) ||
+        target.width % head_dim)
+        return misfit();
+    const bool suits = holds(&cos, F32) && holds(&sin, F32) && holds(&target, F32);
+    RETURN_DONE(has_avx2 && suits && rotate_halves(&cos, &sin, head_dim, &target));
+}
+
+static PyObject *py_silu_times(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    HELD factors = {0};
+    HELD target = {0};
+    if (!PyArg_ParseTuple(arguments, "O&O&", readable, &factors, writable, &target)) return NULL;
+    if (!is_shaped(&target, factors.height, factors.width)) return misfit();
+    RETURN_DONE(has_avx2 && holds(&factors, F32) && holds(&target, F32) && silu_times(&factors, &target));
+}
+
 static int choose_instructions(PyObject *module) {
     has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* every such processor has F16C */
     return PyModule_AddObjectRef(module, "HAS_AVX2", has_avx2 ? Py_True : Py_False);
@@ -208,6 +251,10 @@ static PyMethodDef methods[] = {
     {"expand", py_expand, METH_VARARGS, NULL},
     {"add_low_rank", py_add_low_rank, METH_VARARGS, NULL},
     {"add_product", py_add_product, METH_VARARGS, NULL},
+    {"softmax", py_softmax, METH_VARARGS, NULL},
+    {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
+    {"rotate_halves", py_rotate_halves, METH_VARARGS, NULL},
+    {"silu_times", py_silu_times, METH_VARARGS, NULL},
     {0},
 };
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, choose_instructions}, {0}};

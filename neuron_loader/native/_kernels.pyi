@@ -48,3 +48,19 @@ def add_product(inputs: Array, weights: Array, inputs_first: bool, target: Array
 
     It is for the CPU model. It sums in another order than BLAS, and lets a NaN through.
     """
+
+def softmax(mask: Array, target: Array, /) -> bool:
+    """Add `mask`, whose rows repeat, to `target`, and replace each row by its softmax.
+
+    This and those below are for the CPU model too. They take float32, agree with NumPy to within its rounding, and
+    let a NaN through.
+    """
+
+def rms_norm(source: Array, weight: Array, epsilon: float, target: Array, /) -> bool:
+    """Divide each row by its root mean square, and multiply it by the vector `weight`."""
+
+def rotate_halves(cos: Array, sin: Array, head_dim: int, target: Array, /) -> bool:
+    """Rotate each head of a row by that row's angles. A head has a real part for each angle, and then the imaginary."""
+
+def silu_times(factors: Array, target: Array, /) -> bool:
+    """Replace `target` by its SiLU times `factors`."""

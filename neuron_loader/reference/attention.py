@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuron_loader.errors import NeuronLoaderError
+from neuron_loader.reference.arithmetic import softmax
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.parts import Integers, Norm, NormAcrossRanks, soft_capped, total
 from neuron_loader.reference.rotary import Rotary
@@ -125,13 +126,10 @@ class Attention:
             seen, mask, distances = self._view(tokens, rows)
             grouped = queries[:, rows].reshape(len(keys), -1, self.head_dim)
             scores = soft_capped(grouped @ keys[:, seen].swapaxes(1, 2), self.cap).reshape(heads, *mask.shape)
-            scores += mask
             if self.slopes is not None:
                 scores -= self.slopes[:, None, None] * distances.astype(np.float32)
-            scores -= scores.max(axis=2, keepdims=True)
-            np.exp(scores, out=scores)
-            mixed = scores.reshape(len(keys), -1, mask.shape[1]) @ values[:, seen]
-            context[rows] = (mixed.reshape(heads, -1, self.head_dim) / scores.sum(axis=2, keepdims=True)).swapaxes(0, 1)
+            mixed = softmax(scores, mask).reshape(len(keys), -1, mask.shape[1]) @ values[:, seen]
+            context[rows] = mixed.reshape(heads, -1, self.head_dim).swapaxes(0, 1)
         return context.reshape(count, -1)
 
     def _view(self, tokens: Tokens, rows: slice) -> tuple[slice, Floats, Integers]:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from neuron_loader.checkpoint.computed.formula import cut
 from neuron_loader.events import Event, Progress
+from neuron_loader.reference.arithmetic import cached_rows
 from neuron_loader.reference.model import Model
-from neuron_loader.reference.parts import Integers, cached_rows
+from neuron_loader.reference.parts import Integers
 from neuron_loader.reference.stored import Floats
 from neuron_loader.reference.tokens import Tokens
 

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neuron_loader.checkpoint.types import SourceTensor
+from neuron_loader.reference.arithmetic import activate, rms_norm
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.stored import Floats, read_vector, take_rows
 
 Integers = NDArray[np.int64]
-
-_CACHED_ELEMENTS = 1 << 16
 
 
 def total(parts: Iterable[Floats]) -> Floats:
@@ -23,12 +22,6 @@ def total(parts: Iterable[Floats]) -> Floats:
     for term in terms:
         result += term
     return result
-
-
-def cached_rows(x: Floats) -> list[slice]:
-    """Cut the rows of `x` into runs that stay in the processor's cache through several steps of arithmetic."""
-    step = max(1, _CACHED_ELEMENTS // x.shape[1])
-    return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
 def soft_capped(x: Floats, cap: float | None) -> Floats:
@@ -50,9 +43,7 @@ class Norm:
         weight, bias = self._vectors
         if bias is not None or self.centres:
             x = x - x.mean(axis=-1, keepdims=True)
-        mean_square = np.einsum("...i,...i", x, x)[..., None] / x.shape[-1]
-        y: Floats = x * (1 / np.sqrt(mean_square + self.epsilon))
-        y *= weight
+        y = rms_norm(x, weight, self.epsilon)
         if bias is not None:
             y += bias
         return y
@@ -112,11 +103,8 @@ class Mlp:
         wide = [linear(x) for linear in self.ins]
         if self.gated and len(wide) == 1:
             wide = np.hsplit(wide[0], 2)
-        inner = wide[0]
-        for rows in cached_rows(inner):
-            activated = self.activation(inner[rows])
-            inner[rows] = activated * wide[1][rows] if self.gated else activated
-        return inner
+        activate(wide[0], self.activation, wide[1] if self.gated else None)
+        return wide[0]
 
 
 @dataclass(frozen=True)

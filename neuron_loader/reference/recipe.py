@@ -1,12 +1,9 @@
 """What the model needs from config.json: the numbers and functions that no tensor's shape gives away."""
 
-import math
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from neuron_loader.errors import UnsupportedError
 from neuron_loader.families import granite
@@ -14,6 +11,7 @@ from neuron_loader.families.config import QUERY_GROWTH, Architecture
 from neuron_loader.families.family import Family, Multipliers
 from neuron_loader.families.features import EXACT_UP_TO, Honoured, unhonoured
 from neuron_loader.families.traits import Traits
+from neuron_loader.reference.arithmetic import gelu_tanh, relu, silu
 from neuron_loader.reference.rotary import Rotary
 from neuron_loader.reference.stored import Floats
 from neuron_loader.store.formats.manifest import Folder
@@ -91,31 +89,10 @@ class Recipe:
         )
 
 
-def _silu(x: Floats) -> Floats:
-    return _times_sigmoid(x, -x)
-
-
-def _gelu_tanh(x: Floats) -> Floats:
-    """Return x (1 + tanh u) / 2, which is x times the sigmoid of 2u."""
-    return _times_sigmoid(x, x * (1 + 0.044715 * x * x) * (-2 * math.sqrt(2 / math.pi)))
-
-
-def _times_sigmoid(x: Floats, negated: Floats) -> Floats:
-    """Return x / (1 + exp(negated)), in the array of `negated`."""
-    with np.errstate(over="ignore"):  # dividing by the infinity gives the right limit
-        np.exp(negated, out=negated)
-    negated += 1
-    return np.divide(x, negated, out=negated)
-
-
-def _relu(x: Floats) -> Floats:
-    return x.clip(min=0)
-
-
 _ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish"), _silu),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu_tanh),
-    "relu": _relu,
+    **dict.fromkeys(("silu", "swish"), silu),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), gelu_tanh),
+    "relu": relu,
 }
 
 

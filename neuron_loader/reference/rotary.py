@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuron_loader.families.traits import Rope
-from neuron_loader.reference.parts import Integers, cached_rows
+from neuron_loader.reference.arithmetic import rotate
+from neuron_loader.reference.parts import Integers
 from neuron_loader.reference.stored import Floats
 
 
@@ -27,16 +28,10 @@ class Rotary:
 
     def turn(self, positions: Integers, *arrays: Floats) -> None:
         """Rotate each of `arrays`, which are [tokens, heads, head_dim], in place."""
-        count = len(self.frequencies)
-        angles = positions[:, None, None].astype(np.float32) * self.frequencies
+        angles = positions[:, None].astype(np.float32) * self.frequencies
         cos, sin = np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
         for x in arrays:
-            turned = x[..., : 2 * count]
-            reals, imaginaries = (turned[..., ::2], turned[..., 1::2]) if self.in_pairs else np.split(turned, 2, -1)
-            for rows in cached_rows(x.reshape(len(x), -1)):
-                real = reals[rows] * cos[rows] - imaginaries[rows] * sin[rows]
-                imaginaries[rows] = imaginaries[rows] * cos[rows] + reals[rows] * sin[rows]
-                reals[rows] = real
+            rotate(x, cos, sin, self.in_pairs)
 
 
 def _scaled(frequencies: Floats, rope: Rope) -> Floats:
