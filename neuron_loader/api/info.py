@@ -79,7 +79,7 @@ class Info:
     source_hash: str | None
     """Of the contents of the source's local weights files. None for a remote source, and in older folders."""
     created: str
-    """When its manifest was written, in UTC. No file holds a time, so that the same key gives the same bytes."""
+    """In UTC. An older folder does not record it, so there it is the time of the manifest's file."""
     written_by: str
     family: str
     nbytes: int
@@ -141,7 +141,8 @@ class Info:
 def info(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Info:
     """Say what the prepared folder at a path or a URL is. No weights are read, so none is checked."""
     with explaining_os_errors(), open_in_place(path, progress or notebook_progress()) as (folder, sets):
-        manifest, written = folder.manifest, folder.open(MANIFEST).modified
+        manifest = folder.manifest
+        created = manifest.created or folder.open(MANIFEST).modified
     recorded = manifest.source
 
     def source(role: str) -> Source | None:
@@ -154,7 +155,7 @@ def info(path: str | os.PathLike[str], *, progress: Progress | None = None) -> I
         tokenizer=source("tokenizer"),
         draft=source("draft"),
         source_hash=recorded.get("contents"),
-        created=_as_time(written),
+        created=_as_time(created),
         written_by=manifest.written_by,
         family=folder.config["model_type"],
         nbytes=manifest.nbytes,

@@ -23,7 +23,8 @@ def as_the_library_read_it(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_bytes_match_whatever_the_buffer_sizes(name, tmp_path):
+def test_bytes_match_whatever_the_buffer_sizes(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("neuron_loader.store.prepare.job.time", lambda: 1.0)
     case, source = load_case(name), tmp_path / "source"
     write_checkpoint(as_the_library_read_it(case), source)
     tiny = [TINY, TINY_AND_TIGHT]

@@ -35,6 +35,14 @@ def test_it_says_what_a_folder_came_from_and_what_serves_it(tmp_path):
         assert all(words in shown for words in (found.source_hash, "quantised to s8", "not compiled"))
 
 
+def test_a_copy_was_made_when_its_original_was(tmp_path, bucket, monkeypatch):
+    monkeypatch.setattr("neuron_loader.store.prepare.job.time", lambda: 86_400.5)
+    source = save(tmp_path / "source")
+    copy = shutil.copytree(prepare(source).path, tmp_path / "copy", copy_function=shutil.copyfile)
+    prepare(source, out=f"{bucket}/out")
+    assert info(copy).created == info(f"{bucket}/out").created == "1970-01-02T00:00:00Z"
+
+
 def test_a_folder_of_an_earlier_release_with_its_graphs(tmp_path):
     [folder] = FORMATS.glob("stores/version-1/weights/tiny-tnx-*")
     found = info(shutil.copytree(folder, tmp_path / "old"))

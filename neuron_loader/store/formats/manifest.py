@@ -81,6 +81,8 @@ class Manifest:
     """The settings that decided the stored bytes, under the library's own names."""
     files: Mapping[str, FileRecord]
     written_by: str = field(default=f"neuron-loader {__version__}", compare=False)
+    created: float | None = field(default=None, compare=False)
+    """Seconds since 1970. Older folders have none."""
 
     @property
     def nbytes(self) -> int:
@@ -102,6 +104,7 @@ class Manifest:
         body = {
             "format_version": FORMAT_VERSION,
             "written_by": self.written_by,
+            **({} if self.created is None else {"created": self.created}),
             "key": self.key,
             "source": self.source,
             "settings": self.settings.to_json(),
@@ -128,7 +131,8 @@ class Manifest:
             settings = Settings.from_json(stored, typed(body.get("own_keywords"), Mapping[str, Any] | None))
             typed(source.get("contents"), str | None)
             storage, written_by = typed(body["storage"], Mapping[str, Any]), typed(body["written_by"], str)
-            return cls(body["key"], source, settings, storage, files, written_by)
+            created = typed(body.get("created"), float | None)
+            return cls(body["key"], source, settings, storage, files, written_by, created)
 
 
 def file_records(listed: Any) -> dict[str, FileRecord]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from time import time
 from typing import Any, NamedTuple
 
 from neuron_loader import __version__
@@ -81,7 +82,7 @@ class PrepareJob:
         source |= {role: origin for role, origin in others.items() if origin}
         if contents:
             source["contents"] = contents
-        return Manifest(self.key, source, self.settings, self.storage, files)
+        return Manifest(self.key, source, self.settings, self.storage, files, created=time())
 
     def auxiliary_file(self, name: str) -> Iterator[bytes]:
         """Yield the bytes of an auxiliary file, checked within the budget."""

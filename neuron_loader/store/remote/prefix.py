@@ -2,7 +2,8 @@
 
 The first writer claims the prefix for its job with a conditional put. Our bytes depend only on the job, so a second
 writer with that job may join in, and one with another is refused. Every file is written only if it is absent. The
-manifest comes last, and from then on it stands in for the claim, which is removed.
+manifest comes last, and from then on it stands in for the claim, which is removed. It alone holds a time, and the first
+writer's stands.
 """
 
 import json

@@ -61,7 +61,8 @@ def writes(seen):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize": "s8", "tp": 4}, {"layout": "nxdi"}], ids=str)
-def test_it_holds_what_a_local_folder_would(out, source, tmp_path, private_cache, small_parts, options):
+def test_it_holds_what_a_local_folder_would(out, source, tmp_path, private_cache, small_parts, options, monkeypatch):
+    monkeypatch.setattr("neuron_loader.store.prepare.job.time", lambda: 1.0)
     prepared = prepare(source, out=out.url, **{"tp": 2} | options)
     assert (prepared.path, prepared.cached) == (out.url, False)
     assert not list(private_cache.rglob("*.safetensors")) and not out.uploads()
