@@ -36,6 +36,7 @@ def test_a_manifest(layout, tmp_path):
         settings_for(manifest.open_folder(path), {})
         neuron_loader.generate(path, "a", max_new_tokens=1)
         neuron_loader.verify(path, source)
+        neuron_loader.info(path)
 
     assert len(survive(path / manifest.MANIFEST, resealed, use, 100)) == 2
 

@@ -131,6 +131,8 @@ class Manifest:
             settings = Settings.from_json(stored, typed(body.get("own_keywords"), Mapping[str, Any] | None))
             typed(source.get("contents"), str | None)
             storage, written_by = typed(body["storage"], Mapping[str, Any]), typed(body["written_by"], str)
+            if storage["layout"] != settings.layout:
+                raise ValueError("its settings and its storage are for different layouts")
             created = typed(body.get("created"), float | None)
             return cls(body["key"], source, settings, storage, files, written_by, created)
 
