@@ -4,7 +4,11 @@ import functools
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8 " + os.environ.get("XLA_FLAGS", "")
+# The usual scheduler widens every bf16 weight before it uses any, in new memory at each run.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=8 --xla_cpu_enable_concurrency_optimized_scheduler=false "
+    + os.environ.get("XLA_FLAGS", "")
+)
 
 import jax
 import jax.numpy as jnp
