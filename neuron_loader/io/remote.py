@@ -10,7 +10,8 @@ import tempfile
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextvars import ContextVar
 from threading import Event
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ LONGEST_RETRY_AFTER = 600.0
 READ_SIZE = 256 * KiB
 _FILLED_AT_ONCE = 8 * READ_SIZE
 _MEMO_VERSION = 1
+_saves_memos = ContextVar("saves_memos", default=True)
 
 T = TypeVar("T")
 
@@ -186,8 +188,20 @@ class RemoteFile(ByteSource):
         return SourceChangedError(self.name, cause)
 
 
+@contextmanager
+def saving_no_memos() -> Iterator[None]:
+    """Keep `memorise` from writing to the cache inside the block. Earlier memos are still read."""
+    token = _saves_memos.set(False)
+    try:
+        yield
+    finally:
+        _saves_memos.reset(token)
+
+
 def memorise(identity: str, fields: Mapping[str, Any]) -> None:
     """Save a memo in the cache. It only saves time, so a cache that cannot be written is no error."""
+    if not _saves_memos.get():
+        return
     with suppress(OSError):
         headers_dir().mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=headers_dir(), prefix=key_of(identity), delete=False) as file:
