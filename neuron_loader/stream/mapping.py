@@ -27,6 +27,7 @@ from neuron_loader.units import HUGE_PAGE, round_up
 
 Windows = Generator[tuple[range, Array], None, None]
 
+_SHRANK = "shrank, or its disk failed, while it was being read"
 _LINE_ROWS = 64  # so many rows of any type transpose into whole cache lines, which are the fastest to write
 
 
@@ -52,10 +53,19 @@ def windows(tensor: SourceTensor, rows: range, size: int, path: Path, offset: in
                 dropped = max(0, behind - round_up(size, HUGE_PAGE) - 2 * HUGE_PAGE)
                 memory.madvise(mmap.MADV_DONTNEED, dropped, behind - dropped)
             if not populate(array.ctypes.data + start, tensor.rows(window).extent) or memory.size() < end:
-                raise SourceChangedError(tensor.source.name, "shrank, or its disk failed, while it was being read")
+                raise SourceChangedError(tensor.source.name, _SHRANK)
             yield window, array[top : top + height]
     finally:
         memory.madvise(mmap.MADV_DONTNEED)  # the mapping itself goes with the last view of it
+
+
+def mapped(path: Path, offset: int, size: int, name: str) -> memoryview:
+    """Return a short byte range of a file, with no copy. It is unmapped once nothing refers to it."""
+    skew = offset % HUGE_PAGE
+    view = memoryview(_map(path, offset - skew, skew + size, name))[skew : skew + size]
+    if not populate(np.frombuffer(view, np.uint8).ctypes.data, size):
+        raise SourceChangedError(name, _SHRANK)
+    return view
 
 
 def _map(path: Path, offset: int, size: int, name: str) -> mmap.mmap:
@@ -164,8 +174,8 @@ def computed_windows(
             return data
 
         operands = Operands(read_bytes)
-        mapped = windows(bulk, formula.bulk_rows(wanted), bulk_size, *locate(bulk))
-        for held, values in stack.enter_context(closing(mapped)):
+        bulk_windows = windows(bulk, formula.bulk_rows(wanted), bulk_size, *locate(bulk))
+        for held, values in stack.enter_context(closing(bulk_windows)):
             operands.hold(bulk, held, values)
             made = range(max(wanted.start, held.start * spread), min(wanted.stop, held.stop * spread))
             yield range(made.start - top, made.stop - top), ComputedWindow(computed, made, columns, operands)

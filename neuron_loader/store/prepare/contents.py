@@ -7,9 +7,10 @@ import xxhash
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.io.source import ByteSource
 from neuron_loader.paths import key_of
-from neuron_loader.units import KiB, MiB
+from neuron_loader.stream.mapping import mapped
+from neuron_loader.units import MiB
 
-_BLOCK, _READ = MiB, 256 * KiB
+_BLOCK = MiB
 
 
 class ContentHash:
@@ -35,13 +36,10 @@ class ContentHash:
         for block in range(-(-offset // _BLOCK), -(-(offset + size) // _BLOCK)):
             if self._added[file][block]:
                 continue
-            hasher, end = xxhash.xxh3_128(seed=block), min((block + 1) * _BLOCK, file.size)
-            for start in range(block * _BLOCK, end, _READ):
-                for data in file.stream(start, min(_READ, end - start)):
-                    hasher.update(data)
+            digest = _hash_block(file, block)
             with self._lock:
                 if not self._added[file][block]:
-                    self._sums[file] += hasher.intdigest()
+                    self._sums[file] += digest
                     self._added[file][block] = True
 
     def finish(self) -> str | None:
@@ -49,3 +47,11 @@ class ContentHash:
         for file in self._sums:
             self.add(file, 0, file.size)
         return key_of([self._settings, sorted(self._sums.values())]) if self._sums else None
+
+
+def _hash_block(file: ByteSource, block: int) -> int:
+    """Return the hash of one block, made in the page cache itself: copying it out would take longer than hashing."""
+    start = block * _BLOCK
+    size = min(_BLOCK, file.size - start)
+    data = mapped(file.path, start, size, file.name) if file.path else file.read(start, size)
+    return xxhash.xxh3_128(data, seed=block).intdigest()
