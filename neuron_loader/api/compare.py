@@ -16,6 +16,7 @@ from neuron_loader.checkpoint.opening import NO_ADAPTER
 from neuron_loader.display import notebook_progress
 from neuron_loader.errors import InputError, NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Progress, counter, note, warn
+from neuron_loader.io.remote import saving_no_memos
 from neuron_loader.options.settings import Settings
 from neuron_loader.paths import key_of, user_path
 from neuron_loader.reference import checkpoint as from_checkpoint
@@ -77,7 +78,7 @@ def compare(
     if max_kl is not None and not (isinstance(max_kl, int | float) and max_kl >= 0):
         raise InputError(f"--max-kl is {max_kl!r}.", f"Give a number of at least 0, such as {DEFAULT_MAX_KL}.")
     progress = progress or notebook_progress()
-    with explaining_os_errors(), ExitStack() as held:
+    with explaining_os_errors(), saving_no_memos(), ExitStack() as held:
         tokens = tokens or (DEFAULT_TOKENS if server is None else DEFAULT_LONGEST_PROMPT)
         words = SAMPLE if text is None else _read_text(text, tokens)
         opened = held.enter_context(open_in_place(path, progress))

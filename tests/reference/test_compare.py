@@ -118,7 +118,7 @@ def test_from_s3_each_weight_is_read_once_and_none_is_stored(layout, source, tex
     fetched = bytes_fetched(seen)
     assert fetched.keys() == sizes.keys()
     assert all(fetched[name] <= size + 64 for name, size in sizes.items()), (fetched, sizes)  # a look at the header
-    assert {path.name for path in cache_root().glob("*")} <= {"headers"}
+    assert not cache_root().exists()
 
 
 def test_the_logits_are_never_all_held(tmp_path, monkeypatch):
