@@ -1,6 +1,6 @@
 """How near `compare --server` comes to a false alarm, over many seeds, on a real model's real graphs.
 
-    scripts/on-loopback python -m benchmarks.compare_server WORK_DIR [--seeds 10] [--quantize int8]
+    scripts/on-loopback python -m benchmarks.compare_server WORK_DIR [--seeds 10] [--quantize int8] [--length 32]
 
 It needs the real NxD Inference, torch-xla, vLLM and vllm-neuron, and the model in the hub's cache. The compiler and the
 device are the CPU double. The status is 1 if any seed fails.
@@ -18,7 +18,8 @@ from tests.doubles.vllm import platform_paths
 from tests.vllm.model import MODEL
 from tests.vllm.server import Vllm, only_loopback
 
-SHAPES = ["--tp=2", "--max-model-len=64", "--max-num-seqs=4", "--prompt-buckets=32,64", "--token-buckets=64"]
+BUCKETS = {32: "32", 64: "32,64"}
+"""The prompt buckets for each length."""
 ROUND_EVERY_STEP = "--xla_allow_excess_precision=false"
 """Otherwise jaxlib keeps float32 between operations, and would be more exact than a device need be."""
 
@@ -41,18 +42,21 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--quantize")
+    parser.add_argument("--length", type=int, choices=BUCKETS, default=64)
     arguments = parser.parse_args()
     if not only_loopback():
         parser.error("vLLM listens on every interface, so run this through scripts/on-loopback")
     work, double = arguments.work.resolve(), nxd.environment()
     work.mkdir(parents=True, exist_ok=True)
-    flags = ["--layout=nxdi", *SHAPES, *(["--quantize", arguments.quantize] if arguments.quantize else [])]
+    shapes = ["--tp=2", "--max-num-seqs=4", f"--prompt-buckets={BUCKETS[arguments.length]}"]
+    shapes += [f"--max-model-len={arguments.length}", f"--token-buckets={arguments.length}"]
+    flags = ["--layout=nxdi", *shapes, *(["--quantize", arguments.quantize] if arguments.quantize else [])]
     with tempfile.TemporaryDirectory() as scratch:
         paths = [*double["PYTHONPATH"].split(os.pathsep), *platform_paths("vllm_neuron", Path(scratch))]
         variables = double | {"VLLM_PLUGINS": "vllm_neuron,neuron_loader", "XLA_FLAGS": ROUND_EVERY_STEP}
         vllm = Vllm(Path(sys.prefix), work, paths, **variables)
         folder = vllm.prepare(MODEL, *flags, "--compile=skip")["path"]
-        with vllm.serve("neuron-prep", "serve", folder, *SHAPES):
+        with vllm.serve("neuron-prep", "serve", folder, *shapes):
             return 0 if check_seeds(folder, range(arguments.seeds)) else 1
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from neuron_loader.events import Progress
 from neuron_loader.reference.client import TEMPERATURE, Answer, Request
 from neuron_loader.reference.model import Model
+from neuron_loader.reference.sensitivity import measure_movement
 from neuron_loader.reference.stored import Floats
 from neuron_loader.reference.text import Tokenizer, continuation
 from neuron_loader.reference.tokens import Tokens
@@ -16,6 +17,10 @@ from neuron_loader.reference.tokens import Tokens
 ROUNDING = {"bf16": 2**-4, "f16": 2**-6, "f32": 2**-11}
 """How far below the best a token may be, as a share of the largest logit's magnitude. docs/checking.md says why."""
 
+_ERROR_A_ROUNDING = 1 / 8
+"""With errors of this share of `ROUNDING`, logits usually move as far as transformers' do in bfloat16."""
+_MOVEMENTS = 4
+"""Where they move further, a token may be so many times that far below the best."""
 _LEAST_TOP1, _ENOUGH_TOKENS = 0.7, 40  # rounding changes about one greedy token in 20
 _BEYOND_CHANCE = np.log(1e-9)
 _CONTEXT = 8  # tokens of the prompt that decide how an answer's first token is spelt
@@ -57,7 +62,11 @@ class Judgement:
 def judge(
     model: Model, tokenizer: Tokenizer, answers: Sequence[Answer], dtype: str, progress: Progress | None
 ) -> Judgement:
-    """Check every token of these answers in one pass of the model. `dtype` is that of the server's activations."""
+    """Check every token of these answers in one pass of the model. `dtype` is that of the server's activations.
+
+    Before the server is failed, the shortest answer that seems wrong gets a second pass, which shows whether the model
+    is unusually sensitive to rounding just there.
+    """
     found, checkable = Judgement(), []
     for answer in answers:
         ids = answer.token_ids if answer.token_ids is not None else _guess_ids(tokenizer, answer.text)
@@ -67,8 +76,15 @@ def judge(
             found.add_wrong(answer.request, ids.index(strays[0]), f"token {strays[0]} is outside the vocabulary")
         else:
             checkable.append((answer, ids[: answer.request.max_tokens]))
+    checkable.sort(key=lambda each: len(each[0].request.prompt))
     for (answer, ids), logits in zip(checkable, _logits(model, checkable, progress), strict=True):
-        _check(found, answer, ids, logits, tokenizer, ROUNDING[dtype])
+        allowances, trial = ROUNDING[dtype] * np.abs(logits).max(axis=1), Judgement()
+        _check(trial, answer, ids, logits, tokenizer, allowances)
+        if trial.wrong and not found.wrong:
+            fed, error = answer.request.prompt + ids[:-1], _ERROR_A_ROUNDING * ROUNDING[dtype]
+            with np.errstate(all="ignore"):
+                allowances = np.fmax(allowances, _MOVEMENTS * measure_movement(model, fed, logits, error, progress))
+        _check(found, answer, ids, logits, tokenizer, allowances)
     is_telling = len(found.greedy_best) >= _ENOUGH_TOKENS and not found.wrong
     if is_telling and found.first_not_best and (top1 := np.mean(found.greedy_best)) < _LEAST_TOP1:
         cause = f"the token was not the best, and neither were {1 - top1:.0%} of all, which rounding does not explain"
@@ -97,7 +113,7 @@ def _logits(
 
 
 def _check(
-    found: Judgement, answer: Answer, ids: tuple[int, ...], logits: Floats, tokenizer: Tokenizer, rounding: float
+    found: Judgement, answer: Answer, ids: tuple[int, ...], logits: Floats, tokenizer: Tokenizer, allowances: Floats
 ) -> None:
     """Check an answer up to its first wrong token, or to where its text no longer tells which tokens it had."""
     request = answer.request
@@ -105,7 +121,7 @@ def _check(
         if not np.isfinite(row).all():
             return found.add_wrong(request, step, "the CPU model's logits are not finite")
         top = np.sort(np.partition(row, -min(request.top_k, len(row)))[-request.top_k :])
-        allowance, best = rounding * float(np.abs(row).max()), int(row.argmax())
+        allowance, best = float(allowances[step]), int(row.argmax())
         given = list(ids[step : step + 1])
         if answer.token_ids is None:
             allowed = np.flatnonzero(row >= top[0] - allowance).tolist()

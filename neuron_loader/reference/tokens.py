@@ -33,6 +33,12 @@ class Tokens:
         return cls(np.array(ids), np.arange(length), np.full(length, length))
 
     @classmethod
+    def copies(cls, ids: Sequence[int], count: int) -> "Tokens":
+        """Lay out a sequence `count` times, so that no copy sees another."""
+        ends = np.repeat(len(ids) * np.arange(1, count + 1), len(ids))
+        return cls(np.tile(ids, count), np.tile(np.arange(len(ids)), count), ends)
+
+    @classmethod
     def merged(cls, sequences: Iterable[tuple[int, ...]]) -> tuple["Tokens", dict[tuple[int, ...], list[int]]]:
         """Lay out several sequences, and return with them the index of each token of each."""
         ids: list[int] = []

@@ -1,15 +1,18 @@
 """`compare --server`, against a small server of our own that can be given the faults which real ones have."""
 
 import json
+import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from neuron_loader import InputError, NeuronLoaderError, compare
+from neuron_loader.backends import open_model
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.cli.main import cli
 from neuron_loader.reference import checkpoint
@@ -17,6 +20,7 @@ from neuron_loader.reference.client import Answer, Request
 from neuron_loader.reference.judging import ROUNDING, judge
 from neuron_loader.reference.text import open_tokenizer
 from neuron_loader.reference.traffic import prompt_lengths
+from neuron_loader.store.formats.manifest import is_prepared
 from tests.reference.models import WORDS, downloaded, tiny_llama
 from tests.support.checkpoints import prepare
 from tests.support.computed import edit_tensors
@@ -26,11 +30,12 @@ LENGTH = 40
 
 
 class Server(ThreadingHTTPServer):
-    """Decodes with the checkpoint, a token at a time. `meddle` may change a request's fields, or return a reply."""
+    """Decodes with a checkpoint or a folder. `meddle` may change a request's fields, or return a reply."""
 
     def __init__(self, source, meddle, key, tells_ids):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.model, self.meddle, self.key = checkpoint.assemble(open_checkpoint(source)), meddle, key
+        self.model = open_model(source) if is_prepared(source) else checkpoint.assemble(open_checkpoint(source))
+        self.meddle, self.key = meddle, key
         self.tells_ids, self.lock, self.chance = tells_ids, threading.Lock(), np.random.default_rng(0)
 
     def answer(self, fields):
@@ -160,11 +165,22 @@ def test_the_command_names_the_request_and_position(source, folder):
     assert result.exit_code == 1 and "greedy, a 1-token prompt, alone: at position " in result.stdout
 
 
-def test_swapped_rank_files_are_refused(source, folder, check):
+def swap_ranks(folder):
     first, second = sorted(folder.glob("weights/*"))
     spare = first.rename(folder / "spare")
     second.rename(first)
     spare.rename(second)
+    return folder
+
+
+def test_a_server_whose_own_copy_has_swapped_rank_files_fails(folder, check, tmp_path):
+    with serving(swap_ranks(shutil.copytree(folder, tmp_path / "copy"))) as url:
+        found = check(url)
+    assert len(found.wrong) > found.requests / 2
+
+
+def test_swapped_rank_files_are_refused(source, folder, check):
+    swap_ranks(folder)
     with serving(source) as url, pytest.raises(NeuronLoaderError, match="files were swapped: weights/tp0"):
         check(url)
 
@@ -200,6 +216,21 @@ def test_addresses_that_are_no_server(source, check):
 def test_prompts_lie_at_every_edge_and_past_the_window():
     lengths = prompt_lengths(8192, 300, buckets=[100], windows=[4096])
     assert lengths == [1, 2, 96, 100, 101, 124, 128, 129, 252, 256, 257, 300, 4092, 4097, 4224]
+
+
+def test_a_position_that_is_sensitive_to_rounding_is_no_false_alarm():
+    """NxD Inference's bf16 graphs gave these answers to "?.", where the second token may become an attention sink."""
+    source = Path(downloaded(SMOLLM))
+    model, tokenizer = checkpoint.assemble(open_checkpoint(source)), open_tokenizer(source)
+
+    def wrong_positions(*answers):
+        return [wrong.position for wrong in judge(model, tokenizer, answers, "bf16", None).wrong]
+
+    greedy, sampling = Request((47, 30), 3), Request((47, 30), 2, top_k=5)
+    assert wrong_positions(Answer(greedy, "", (284, 260, 550)), Answer(sampling, "", (30, 376))) == []
+    prompt = tuple(tokenizer.encode("The capital of France is").ids)
+    sixth = np.argsort(model.feed(prompt, model.new_cache())[-1])[-6]
+    assert wrong_positions(Answer(Request(prompt, 1), "", (int(sixth),))) == [len(prompt)]
 
 
 def test_text_that_was_spelt_in_unusual_tokens_is_no_false_alarm(tmp_path):
