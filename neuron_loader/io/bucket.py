@@ -6,7 +6,7 @@ import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -16,9 +16,11 @@ from typing import Any, TypeVar
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress
 from neuron_loader.io import s3
+from neuron_loader.io.objects import Append, Create
+from neuron_loader.io.prefetch import CONNECTIONS
 from neuron_loader.io.remote import retrying
 from neuron_loader.io.source import ByteSource
-from neuron_loader.io.waiting import POLL_INTERVAL, DaemonPool
+from neuron_loader.io.waiting import POLL_INTERVAL, DaemonPool, await_end
 from neuron_loader.units import KiB, MiB, round_up
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ PART = 8 * MiB
 _MOST_PARTS = 10_000
 _SMALL = MiB
 _PARTS_IN_FLIGHT = 4
-_READ_AT_ONCE = 64 * KiB
+_READ_AT_ONCE = 256 * KiB
 _ATTEMPTS = 2  # boto3 makes several of its own in each
 _IF_ABSENT = {"IfNoneMatch": "*"}
 
@@ -103,14 +105,41 @@ class Bucket:
         if size <= _SMALL:
             put = partial(self._client.put_object, **self._object(name), Body=b"".join(chunks))
             return self._write(put, overwrite, s3.TIMEOUT)
-        upload, offset = self.begin_upload(name, size), 0
+        upload = self.begin_upload(name, size)
         with DaemonPool(_PARTS_IN_FLIGHT) as pool:
-            writer = PartWriter(self, pool, _PARTS_IN_FLIGHT)
+            parts = PartWriter(self, pool, _PARTS_IN_FLIGHT)
+            append = parts.appender(upload)
             for data in chunks:
-                writer.write(upload, offset, memoryview(data), Event())
-                offset += len(data)
-            writer.drain()
+                append(memoryview(data))
+            parts.drain()
         return self.complete_upload(upload, overwrite=overwrite)
+
+    @contextmanager
+    def writing(self, memory: int) -> Iterator[Create]:
+        """Write objects over as many connections as `memory` has parts for, which stay busy from one to the next."""
+        in_flight = max(1, min(CONNECTIONS, memory // PART))
+        uploads: list[Upload] = []
+
+        @contextmanager
+        def create(name: str, size: int) -> Iterator[Append]:
+            if size > _SMALL:
+                uploads.append(self.begin_upload(name, size))
+                yield parts.appender(uploads[-1])
+            else:
+                yield (small := bytearray()).extend
+                parts.start(partial(self.put, name, [bytes(small)], size), Event())
+
+        with DaemonPool(in_flight) as pool:
+            parts = PartWriter(self, pool, in_flight)
+            try:
+                yield create
+                parts.drain()
+                for upload in uploads:
+                    parts.start(partial(self.complete_upload, upload, overwrite=True), Event())
+                parts.drain()
+            except Exception:
+                parts.settle()  # or an object could arrive after our caller has cleared up
+                raise
 
     def remove(self, name: str) -> None:
         """Remove an object, if it is there."""
@@ -230,7 +259,7 @@ class PartWriter:
     def __init__(self, bucket: Bucket, pool: DaemonPool, in_flight: int) -> None:
         self._bucket, self._pool, self._in_flight = bucket, pool, in_flight
         self._filling: dict[tuple[str, int], tuple[memoryview, int]] = {}
-        self._sending: set[Future[None]] = set()
+        self._sending: set[Future[object]] = set()
 
     def write(self, upload: Upload, offset: int, data: memoryview, cancelled: Event) -> None:
         """Copy `data` into its parts, and wait while too many are in flight."""
@@ -246,12 +275,35 @@ class PartWriter:
             if filled + len(inside) < size:
                 self._filling[key] = part, filled + len(inside)
             else:
-                self._wait_until(self._in_flight - 1, cancelled)
-                self._sending.add(self._pool.submit(self._send, upload, number, part))
+                self.start(partial(self._send, upload, number, part), cancelled)
+
+    def appender(self, upload: Upload) -> Append:
+        """Return a function that takes an upload's bytes in order. A run that is just one part is sent with no copy."""
+        offset, step = 0, part_size(upload.size)
+
+        def append(data: memoryview) -> None:
+            nonlocal offset
+            if data and offset % step == 0 and len(data) == min(step, upload.size - offset):
+                self.start(partial(self._send, upload, offset // step + 1, data[:]), Event())
+            else:
+                self.write(upload, offset, data, Event())
+            offset += len(data)
+
+        return append
+
+    def start(self, request: Callable[[], object], cancelled: Event) -> None:
+        """Start a request, once few enough are in flight."""
+        self._wait_until(self._in_flight - 1, cancelled)
+        self._sending.add(self._pool.submit(request))
 
     def drain(self) -> None:
-        """Wait until S3 has every part that was full."""
+        """Wait until S3 has every part that was full, and every other request has succeeded."""
         self._wait_until(0, Event())
+
+    def settle(self) -> None:
+        """Wait until no request is in flight, whatever becomes of them."""
+        for request in self._sending:
+            await_end(request)
 
     def _wait_until(self, most: int, cancelled: Event) -> None:
         while len(self._sending) > most:
@@ -282,8 +334,11 @@ class _Reader(io.RawIOBase):
         self._position = offset + (0, self._position, len(self._data))[whence]
         return self._position
 
-    def read(self, size: int = -1, /) -> bytes:
-        """Return little at a time, since malloc would keep a large buffer for each thread that once had one."""
-        data = bytes(self._data[self._position :][: None if size < 0 else min(size, _READ_AT_ONCE)])
+    def read(self, size: int = -1, /) -> Any:
+        """Return a view, since boto3 reads a part up to three times.
+
+        It is short, since over TLS boto3 copies it, and malloc would keep a large buffer for each thread.
+        """
+        data = self._data[self._position :][: None if size < 0 else min(size, _READ_AT_ONCE)]
         self._position += len(data)
         return data

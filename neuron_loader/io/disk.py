@@ -1,10 +1,46 @@
 """Writes, links and removes files so that a crash, or a disk with few features, does no harm."""
 
+import errno
+import mmap
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from neuron_loader.units import MiB
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """Open a file, as a descriptor. An error on it names the file."""
+    fd = os.open(path, flags, 0o666)
+    try:
+        yield fd
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(fd)
+
+
+def write_all(fd: int, offset: int, data: memoryview) -> None:
+    """Write every byte of `data` at `offset`."""
+    while data:
+        written = os.pwrite(fd, data, offset)
+        offset, data = offset + written, data[written:]
+
+
+def write_direct(path: Path, offset: int, pages: memoryview) -> bool:
+    """Write whole pages of memory straight to the disk. Return False if the file system will not take them so."""
+    try:
+        with opened(path, os.O_WRONLY | os.O_DIRECT) as fd:
+            write_all(fd, offset, pages)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return True
 
 
 def write_synced(path: Path, data: bytes) -> None:
@@ -65,14 +101,15 @@ def files_under(folder: Path) -> list[Path]:
 class FlushingFile:
     """Writes a file durably, without letting its pages pile up against a container's memory limit.
 
-    Only the first `kept` bytes stay in the page cache.
+    Only the first `kept` bytes stay in the page cache. After those, a long run of whole pages goes straight to the
+    disk, which takes next to no CPU time.
     """
 
-    _WINDOW = 64 * MiB
+    _WINDOW, _LONG_RUN = 64 * MiB, 4 * MiB
 
     def __init__(self, path: Path, kept: int = 0) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("wb")
+        self._path, self._file = path, path.open("wb")
         self._kept, self._unflushed = kept, 0
 
     def __enter__(self) -> "FlushingFile":
@@ -84,7 +121,13 @@ class FlushingFile:
 
     def write(self, data: bytes | memoryview, /) -> int:
         """Append `data`, and flush once enough has gathered."""
-        self._unflushed += self._file.write(data)
+        offset = self._file.tell()
+        is_whole_pages = offset % mmap.PAGESIZE == len(data) % mmap.PAGESIZE == 0
+        suits_direct = is_whole_pages and offset >= self._kept and len(data) >= self._LONG_RUN
+        if suits_direct and write_direct(self._path, offset, memoryview(data)):
+            self._file.seek(len(data), os.SEEK_CUR)
+        else:
+            self._unflushed += self._file.write(data)
         if self._unflushed >= self._WINDOW:
             self._flush()
         return len(data)

@@ -1,8 +1,8 @@
 """The interface to a store of named objects, and its implementation over a directory."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +12,11 @@ from neuron_loader.io.local import LocalFile
 from neuron_loader.io.source import ByteSource
 
 _INCOMING = ".incoming"
+
+Append = Callable[[memoryview], object]
+"""Takes an object's next bytes. It may keep the buffer for a while, so nothing may change that afterwards."""
+Create = Callable[[str, int], AbstractContextManager[Append]]
+"""Opens a new object, given its name and size. The block appends all its bytes."""
 
 
 class ObjectStore(Protocol):
@@ -36,6 +41,9 @@ class ObjectStore(Protocol):
 
     def put(self, name: str, chunks: Iterable[bytes], size: int) -> object:
         """Write an object of `size` bytes. `chunks` is read in the caller's thread."""
+
+    def writing(self, memory: int) -> AbstractContextManager[Create]:
+        """Write objects one after another, with about `memory` bytes on their way. All exist once the block ends."""
 
     def remove(self, name: str) -> None:
         """Remove an object, if it is there."""
@@ -65,13 +73,14 @@ class Directory:
         return None
 
     def put(self, name: str, chunks: Iterable[bytes], size: int) -> None:
-        """Write a file under another name, and rename it once it is on the disk."""
-        incoming = self._root / (name + _INCOMING)
-        with FlushingFile(incoming) as file:
+        """Write a file."""
+        with self._create(name, size) as append:
             for data in chunks:
-                file.write(data)
-        incoming.replace(self._root / name)
-        sync(incoming.parent)
+                append(memoryview(data))
+
+    def writing(self, memory: int) -> AbstractContextManager[Create]:
+        """Write files, each of which is on the disk before the next begins."""
+        return nullcontext(self._create)
 
     def remove(self, name: str) -> None:
         """Remove a file, and any unfinished copy of it."""
@@ -85,6 +94,15 @@ class Directory:
         for path, _, _ in os.walk(self._root / folder, topdown=False):
             with suppress(OSError):
                 os.rmdir(path)
+
+    @contextmanager
+    def _create(self, name: str, size: int) -> Iterator[Append]:
+        """Write a file under another name, and rename it once it is on the disk."""
+        incoming = self._root / (name + _INCOMING)
+        with FlushingFile(incoming) as file:
+            yield file.write
+        incoming.replace(self._root / name)
+        sync(incoming.parent)
 
 
 def under(files: Mapping[str, ByteSource], folder: str) -> dict[str, ByteSource]:

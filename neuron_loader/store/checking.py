@@ -3,11 +3,11 @@
 import logging
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -35,6 +35,16 @@ Records = Mapping[str, FileRecord]
 OnBytes = Callable[[int], None]
 
 
+class Sink(Protocol):
+    """Takes a file's bytes, in order, as they are checked."""
+
+    def write(self, data: memoryview, /) -> object:
+        """Take the next bytes."""
+
+
+OpenSink = Callable[[str], AbstractContextManager[Sink] | None]
+
+
 class Fault(NamedTuple):
     """What is wrong with a file, or with one tensor in it."""
 
@@ -51,9 +61,11 @@ def local_files(root: Path, names: Iterable[str]) -> dict[str, ByteSource]:
     return {name: LocalFile(root / name) for name in names if (root / name).is_file()}
 
 
-def check_files(sources: Sources, records: Records, advance: OnBytes = lambda count: None) -> list[Fault]:
-    """Read every file that `records` lists, keep none, and return what is wrong with them."""
-    checked = _check_each(sources, records, lambda name: None, advance, AHEAD, Pace())
+def check_files(
+    sources: Sources, records: Records, advance: OnBytes = lambda count: None, open_sink: OpenSink = lambda name: None
+) -> list[Fault]:
+    """Read every file that `records` lists, pass it to its sink if it has one, and return what is wrong with them."""
+    checked = _check_each(sources, records, open_sink, advance, AHEAD, Pace())
     return [fault for _, faults in checked for fault in faults]
 
 
@@ -143,7 +155,7 @@ def open_with_safetensors(sources: Sources, records: Records, scratch: Path | No
 def _check_each(
     sources: Sources,
     records: Records,
-    open_sink: Callable[[str], FlushingFile | None],
+    open_sink: OpenSink,
     advance: OnBytes,
     ahead: int,
     pace: Pace,
@@ -184,7 +196,7 @@ def _chunks(sources: Iterable[ByteSource], ahead: int, pace: Pace) -> Generator[
 class _Cursor:
     """Hands out one file's bytes in runs of any length, and copies them to a sink on the way."""
 
-    def __init__(self, chunks: Iterator[memoryview], sink: FlushingFile | None, advance: OnBytes) -> None:
+    def __init__(self, chunks: Iterator[memoryview], sink: Sink | None, advance: OnBytes) -> None:
         self._chunks, self._sink, self._advance = chunks, sink, advance
         self._left = memoryview(b"")
 

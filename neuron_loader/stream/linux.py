@@ -4,12 +4,12 @@ import ctypes
 import errno
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from neuron_loader.io.disk import opened
 from neuron_loader.units import HUGE_PAGE
 
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
@@ -20,19 +20,6 @@ _PROBES = 16
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
-
-
-@contextmanager
-def opened(path: Path, flags: int) -> Iterator[int]:
-    """Open a file, as a descriptor. An error on it names the file."""
-    fd = os.open(path, flags, 0o666)
-    try:
-        yield fd
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
-    finally:
-        os.close(fd)
 
 
 def allocate(path: Path, size: int) -> None:

@@ -1,13 +1,13 @@
 """Writes bands to disk without filling the page cache, whose dirty pages count against a container's limit."""
 
-import errno
 import mmap
 import os
 import threading
 from pathlib import Path
 
 from neuron_loader.dtypes import Array
-from neuron_loader.stream.linux import drop_cached, opened
+from neuron_loader.io.disk import opened, write_all, write_direct
+from neuron_loader.stream.linux import drop_cached
 from neuron_loader.units import KiB, MiB
 
 _DIRECT_LEAST = 128 * KiB
@@ -38,7 +38,7 @@ class Writer:
         if parts := [(at, part) for at, part in parts if part]:
             with opened(path, os.O_WRONLY) as fd:
                 for at, part in parts:
-                    _write_all(fd, at, part)
+                    write_all(fd, at, part)
         with self._lock:
             self._unsynced.add(path)
             self._dirty += sum(max(len(part), mmap.PAGESIZE) for _, part in parts)
@@ -57,19 +57,7 @@ class Writer:
                 drop_cached(path)
 
     def _write_direct(self, path: Path, offset: int, view: memoryview) -> bool:
-        if self._direct:
-            try:
-                with opened(path, os.O_WRONLY | os.O_DIRECT) as fd:
-                    _write_all(fd, offset, view)
-                return True
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                self._direct = False  # this file system has no direct writes
-        return False
-
-
-def _write_all(fd: int, offset: int, view: memoryview) -> None:
-    while view:
-        written = os.pwrite(fd, view, offset)
-        offset, view = offset + written, view[written:]
+        written = self._direct and write_direct(path, offset, view)
+        if not written:
+            self._direct = False  # this file system has no direct writes
+        return written

@@ -6,8 +6,8 @@ Only a record makes an item exist, so an interrupted push leaves nothing to pull
 
 import json
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -16,13 +16,14 @@ import xxhash
 
 from neuron_loader.errors import NeuronLoaderError, explaining_os_errors
 from neuron_loader.events import Progress, warn
-from neuron_loader.io.local import LocalFile
-from neuron_loader.io.objects import ObjectStore
-from neuron_loader.io.prefetch import CHUNK
+from neuron_loader.host.memory import available_memory
+from neuron_loader.io.direct import DirectFile
+from neuron_loader.io.objects import Append, Create, ObjectStore
+from neuron_loader.io.prefetch import AHEAD
 from neuron_loader.io.source import SourceChangedError
 from neuron_loader.store.cache.inventory import Item, Kind
-from neuron_loader.store.checking import OnBytes, download
-from neuron_loader.store.formats.manifest import GRAPHS, FileRecord, file_records
+from neuron_loader.store.checking import OnBytes, Records, Sources, check_files, download, local_files
+from neuron_loader.store.formats.manifest import GRAPHS, PREPARE_AGAIN, FileRecord, file_records
 from neuron_loader.store.formats.records import (
     DamagedError,
     NewerFormatError,
@@ -39,12 +40,15 @@ FORMAT_VERSION = 2
 PUSH_AGAIN = "Push it again with `neuron-prep cache push --force`."
 
 _RECORD_LIMIT = MiB
-_AHEAD = 4 * CHUNK
 _GONE = FileNotFoundError, SourceChangedError
 
 
 class InvalidItemError(NeuronLoaderError):
     """One item cannot be copied. The others still can."""
+
+
+class DamagedItemError(InvalidItemError):
+    """An item on this machine does not match its checksums."""
 
 
 @dataclass(frozen=True)
@@ -96,13 +100,25 @@ def _decode_item(store: ObjectStore, version: Version, raw: bytes) -> StoredItem
 
 
 def send(
-    store: ObjectStore, version: Version, description: str, folder: Path, names: Sequence[str], on_bytes: OnBytes
+    store: ObjectStore,
+    version: Version,
+    description: str,
+    folder: Path,
+    expected: Records,
+    link_names: Sequence[str],
+    on_bytes: OnBytes,
 ) -> StoredItem:
-    """Copy these files of `folder` to the store, and those of its links that stay within their prepared folder."""
+    """Copy files of `folder` to the store, and those of its links that stay within their prepared folder.
+
+    Each file is checked against `expected` on its way, so it is read once. If one fails, no record is written.
+    """
+    names = [*expected, *link_names]
     targets = {name: str((folder / name).readlink()) for name in names if _is_link(version, folder / name)}
     links = {name: target for name, target in targets.items() if _stays_in(version.name, name, target)}
-    files = [name for name in names if name not in targets]
-    records = {name: _send_file(store, f"{version.folder}/{name}", folder / name, on_bytes) for name in files}
+    # The small files go first, since those are the ones that people edit.
+    files = sorted((name for name in expected if name not in targets), key=lambda name: expected[name].size)
+    with store.writing(_window()) as create:
+        records = {name: _send_file(create, version, folder, name, expected[name], on_bytes) for name in files}
     if not records.keys() <= files_of(store, version).keys():
         raise InvalidItemError(f"Its files were removed from {store.url} as they arrived.", "Push it again.")
     body = {
@@ -123,7 +139,8 @@ def receive(store: ObjectStore, item: StoredItem, folder: Path, on_bytes: OnByte
     where = f"{store.url}/{item.version.folder}"
     folder.mkdir(parents=True)
     try:
-        for _, faults in download(files_of(store, item.version), item.files, folder, on_bytes, ahead=_AHEAD):
+        sources = _direct(files_of(store, item.version))
+        for _, faults in download(sources, item.files, folder, on_bytes, ahead=_window()):
             if faults:
                 raise InvalidItemError(f"{where}/{faults[0].file} {faults[0].cause}.", PUSH_AGAIN)
     except _GONE as error:
@@ -134,17 +151,34 @@ def receive(store: ObjectStore, item: StoredItem, folder: Path, on_bytes: OnByte
             (folder / link).symlink_to(target)
 
 
-def _send_file(store: ObjectStore, name: str, path: Path, on_bytes: OnBytes) -> FileRecord:
-    file, hasher = LocalFile(path), xxhash.xxh3_64()
+def _window() -> int:
+    """Return how many bytes may be on their way: what keeps every connection busy, or less if memory is short."""
+    return min(AHEAD, available_memory() // 8)
 
-    def chunks() -> Iterator[bytes]:
-        for data in file.stream(0, file.size):
-            hasher.update(data)
-            yield data
-            on_bytes(len(data))
 
-    store.put(name, chunks(), file.size)
-    return FileRecord(file.size, hasher.hexdigest())
+def _direct(sources: Sources) -> Sources:
+    return {name: DirectFile(source) if source.path else source for name, source in sources.items()}
+
+
+class _Hashing:
+    """Passes a file's bytes on, and makes the checksum of the whole file, which is what a store records."""
+
+    def __init__(self, append: Append) -> None:
+        self._append, self.hasher = append, xxhash.xxh3_64()
+
+    def write(self, data: memoryview, /) -> None:
+        self.hasher.update(data)
+        self._append(data)
+
+
+def _send_file(
+    create: Create, version: Version, folder: Path, name: str, expected: FileRecord, on_bytes: OnBytes
+) -> FileRecord:
+    with create(f"{version.folder}/{name}", expected.size) as append:
+        sources, sink = _direct(local_files(folder, [name])), _Hashing(append)
+        if faults := check_files(sources, {name: expected}, on_bytes, lambda _: nullcontext(sink)):
+            raise DamagedItemError(f"{folder} is damaged, or was edited: {faults[0]}.", PREPARE_AGAIN)
+    return FileRecord(expected.size, sink.hasher.hexdigest())
 
 
 def _is_link(version: Version, path: Path) -> bool:

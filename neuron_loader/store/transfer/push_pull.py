@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from neuron_loader.events import Progress, counter, note, warn
 from neuron_loader.io.disk import remove
 from neuron_loader.io.locks import in_use, try_claim
 from neuron_loader.io.objects import ObjectStore
+from neuron_loader.io.prefetch import CONNECTIONS
+from neuron_loader.io.waiting import DaemonPool
 from neuron_loader.paths import cache_root, folder_name, free_disk, user_path
 from neuron_loader.store.cache.entries import RECORD, check_entry, entry_paths, put_entry, read_entry
 from neuron_loader.store.cache.inventory import describe_folder, list_items, named
@@ -24,13 +27,22 @@ from neuron_loader.store.formats.manifest import (
     MANIFEST,
     PREPARE_AGAIN,
     WEIGHTS,
+    FileRecord,
     Manifest,
+    file_record,
     is_prepared,
     open_folder,
     read_manifest,
 )
 from neuron_loader.store.transfer import items, versions
-from neuron_loader.store.transfer.items import PUSH_AGAIN, InvalidItemError, StoredItem, folder_of, is_folder
+from neuron_loader.store.transfer.items import (
+    PUSH_AGAIN,
+    DamagedItemError,
+    InvalidItemError,
+    StoredItem,
+    folder_of,
+    is_folder,
+)
 from neuron_loader.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -150,36 +162,38 @@ def push_one(store: ObjectStore, local: LocalItem, progress: Progress | None) ->
     name, description, path = local
     with in_use(path.parent.parent if folder_of(name) else path):
         with _blaming_the_item():
-            files = _verified_files(name, path, progress)
-        advance = counter(progress, f"Pushing {name}", sum((path / file).lstat().st_size for file in files))
+            files, links = _contents(name, path)
+        advance = counter(progress, f"Pushing {name}", sum(record.size for record in files.values()))
         version = versions.begin(store, name)
         try:
-            return items.send(store, version, description, path, files, advance).nbytes
-        except (NeuronLoaderError, OSError):
+            return items.send(store, version, description, path, files, links, advance).nbytes
+        except (NeuronLoaderError, OSError) as error:
+            if isinstance(error, DamagedItemError) and is_folder(name):
+                check_folder(path, read_manifest(path), progress)  # withdraws its stamps, so that nothing loads it
             overtaken = versions.is_superseded(version, versions.list_versions(store, name))
             versions.remove_version(store, version, versions.files_of(store, version))
-            if not overtaken:
+            if not overtaken or isinstance(error, DamagedItemError):
                 raise
     return None
 
 
-def _verified_files(name: str, path: Path, progress: Progress | None) -> list[str]:
-    """Return the files and links to send, once every byte has matched: a damaged copy must not spread."""
+def _contents(name: str, path: Path) -> tuple[dict[str, FileRecord], list[str]]:
+    """Return the files to send, with the records that they must match, and the names of the links."""
     if not is_folder(name):
         entry = check_entry(path)
-        return [*entry.files, *(link for link in {*entry.links, WEIGHTS} if (path / link).is_symlink()), RECORD]
+        links = [link for link in {*entry.links, WEIGHTS} if (path / link).is_symlink()]
+        return {**entry.files, RECORD: file_record(path / RECORD)}, links
     manifest = read_manifest(path)
     if not versions.NAME.fullmatch(name):
         raise NeuronLoaderError(f"{path / MANIFEST} is damaged: it gives no name that a store takes.", PREPARE_AGAIN)
-    if faults := check_folder(path, manifest, progress):
-        raise NeuronLoaderError(f"{path} is damaged, or was edited: {faults[0]}.", PREPARE_AGAIN)
-    return [*manifest.files, MANIFEST]
+    return {**manifest.files, MANIFEST: file_record(path / MANIFEST)}, []
 
 
 def pull(store: ObjectStore, words: Sequence[str], only: Only, force: bool, progress: Progress | None) -> Tally:
     """Fetch the items that `words` name, unless the cache has them and `force` is not set."""
     present, tally = versions.current(versions.list_versions(store)), Tally(progress)
-    described = [_described(store, version) for version in present.values()]
+    with DaemonPool(min(CONNECTIONS, len(present))) as pool:
+        described = list(pool.map(partial(_described, store), present.values()))
     chosen = [item for item in named(words, described) if _is_wanted(item.name, only)]
     if not chosen:
         raise _nothing_found(store.url, words, "Check the address. `neuron-prep cache push` fills a store.")

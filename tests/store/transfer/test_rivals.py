@@ -30,10 +30,22 @@ class Stepping:
         self.url = self._remote.url
 
     def __getattr__(self, name):
+        self._step()
+        return getattr(self._remote, name)
+
+    @contextmanager
+    def writing(self, memory):
+        def create_after_a_step(name, size):
+            self._step()
+            return create(name, size)
+
+        with self._remote.writing(memory) as create:
+            yield create_after_a_step
+
+    def _step(self):
         self._left -= 1
         if self._left == 0:
             self._act()
-        return getattr(self._remote, name)
 
 
 def blobs(store):

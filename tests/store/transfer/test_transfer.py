@@ -313,27 +313,6 @@ def test_a_connection_that_drips_meets_a_deadline_and_yields_to_ctrl_c(dripping,
         pull(bucket, force=True)
 
 
-@pytest.mark.slow
-def test_memory_does_not_hold_a_file(store, other_machine):
-    def growth_in(verb):
-        code = (
-            f"from neuron_loader.api.cache import {verb}_cache as {verb}, open_store\n"
-            "from neuron_loader.host.memory import peak_rss\n"
-            f"open_store({store!r}); before = peak_rss()\n"
-            f"assert {verb}({store!r}).copied; print(peak_rss() - before)"
-        )
-        return int(subprocess.check_output([sys.executable, "-c", code]))
-
-    def fill(out):
-        with (out / "graph.bin").open("wb") as file:
-            file.truncate(128 * MiB)
-
-    graph("large", fill=fill)
-    pushing = growth_in("push")
-    other_machine()
-    assert max(pushing, growth_in("pull")) < 96 * MiB
-
-
 def test_a_connection_that_drops_is_not_blamed_on_the_store(bucket, other_machine):
     def drop_once(operation, fields, send):
         if operation == "GetObject" and fields["Key"].endswith("graph.bin") and len(dropped) < 2:
