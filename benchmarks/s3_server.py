@@ -17,6 +17,8 @@ from xml.sax.saxutils import escape
 MiB = 1 << 20
 LATENCY = 0.030
 RATE = 80 * MiB
+SINK = "sink"
+"""A bucket that keeps only the size of what it is sent, since a real server would not write to the client's disk."""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         if parsed := super().parse_request():
             url = urlsplit(self.path)
             self.file = self.server.root / unquote(url.path).lstrip("/")
+            self.is_kept = not self.file.is_relative_to(self.server.root / SINK)
             self.query = dict(parse_qsl(url.query, keep_blank_values=True))
             self.parts = self.server.root / "uploads" / self.query.get("uploadId", "")
             time.sleep(LATENCY)
@@ -46,7 +49,8 @@ class Handler(BaseHTTPRequestHandler):
         first, _, last = (wanted or "0-").removeprefix("bytes=").partition("-")
         first, end = int(first), min(int(last or size) + 1, size)
         headers = {"Content-Range": f"bytes {first}-{end - 1}/{size}"} if wanted else {}
-        self.answer("", 206 if wanted else 200, {**headers, "Content-Length": end - first, "ETag": etag(self.file)})
+        headers |= {"ETag": etag(self.file), "Last-Modified": self.date_time_string(self.file.stat().st_mtime)}
+        self.answer("", 206 if wanted else 200, {**headers, "Content-Length": end - first})
         with self.file.open("rb") as file:
             for start, count in paced(first, end) if self.command == "GET" else ():
                 self.connection.sendfile(file, start, count)
@@ -57,9 +61,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_PUT(self):
         path = self.parts / self.query["partNumber"] if "uploadId" in self.query else self.file
         path.parent.mkdir(parents=True, exist_ok=True)
+        size, buffer = int(self.headers["Content-Length"]), memoryview(bytearray(MiB))
         with path.open("wb") as file:
-            for _, count in paced(0, int(self.headers["Content-Length"])):
-                file.write(self.rfile.read(count))
+            for _, count in paced(0, size):
+                received = self.rfile.readinto(buffer[:count])
+                if self.is_kept:
+                    file.write(buffer[:received])
+            file.truncate(size)
         self.answer("", headers={"ETag": etag(path)})
 
     def do_POST(self):
@@ -69,10 +77,14 @@ class Handler(BaseHTTPRequestHandler):
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with self.file.open("wb") as file:
             for part in sorted(self.parts.iterdir(), key=lambda part: int(part.name)):
-                file.write(part.read_bytes())
+                if self.is_kept:
+                    file.write(part.read_bytes())
+                else:
+                    file.seek(part.stat().st_size, os.SEEK_CUR)
                 part.unlink()
+            file.truncate()
         shutil.rmtree(self.parts)
-        return self.answer(xml("CompleteMultipartUploadResult"))
+        return self.answer(xml("CompleteMultipartUploadResult", ETag=etag(self.file)))
 
     def do_DELETE(self):
         self.file.unlink(missing_ok=True)
@@ -108,7 +120,8 @@ def xml(tag, body="", **fields):
 
 
 def etag(path):
-    return f'"{path.stat().st_mtime_ns:032x}"'
+    """In the form of a multipart upload's, so that no client takes it for an MD5."""
+    return f'"{path.stat().st_mtime_ns:032x}-1"'
 
 
 class Server(ThreadingHTTPServer):
