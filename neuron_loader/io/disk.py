@@ -4,10 +4,13 @@ import errno
 import mmap
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from neuron_loader.io.limits import spare_memory
 from neuron_loader.units import MiB
 
 
@@ -102,35 +105,48 @@ class FlushingFile:
     """Writes a file durably, without letting its pages pile up against a container's memory limit.
 
     Only the first `kept` bytes stay in the page cache. After those, a long run of whole pages goes straight to the
-    disk, which takes next to no CPU time.
+    disk, which takes next to no CPU time. Another thread writes it, so its buffer must not change afterwards.
     """
 
-    _WINDOW, _LONG_RUN = 64 * MiB, 4 * MiB
+    _WINDOW, _LONG_RUN, _RUNS_BEHIND = 64 * MiB, 4 * MiB, 2
 
     def __init__(self, path: Path, kept: int = 0) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._file = path, path.open("wb")
         self._kept, self._unflushed = kept, 0
+        self._pool = ThreadPoolExecutor(self._RUNS_BEHIND, "write")
+        self._writes: deque[Future[None]] = deque()
 
     def __enter__(self) -> "FlushingFile":
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._file:
+        with self._file, self._pool:
+            self._wait_until(0)
             self._flush()
 
     def write(self, data: bytes | memoryview, /) -> int:
         """Append `data`, and flush once enough has gathered."""
         offset = self._file.tell()
         is_whole_pages = offset % mmap.PAGESIZE == len(data) % mmap.PAGESIZE == 0
-        suits_direct = is_whole_pages and offset >= self._kept and len(data) >= self._LONG_RUN
-        if suits_direct and write_direct(self._path, offset, memoryview(data)):
+        if is_whole_pages and offset >= self._kept and len(data) >= self._LONG_RUN:
             self._file.seek(len(data), os.SEEK_CUR)
+            self._writes.append(self._pool.submit(self._write_run, offset, memoryview(data)))
+            self._wait_until(self._RUNS_BEHIND if spare_memory() is None else 0)  # a budget has no room for them
         else:
             self._unflushed += self._file.write(data)
         if self._unflushed >= self._WINDOW:
             self._flush()
         return len(data)
+
+    def _write_run(self, offset: int, pages: memoryview) -> None:
+        if not write_direct(self._path, offset, pages):
+            write_all(self._file.fileno(), offset, pages)
+            self._unflushed += len(pages)
+
+    def _wait_until(self, most: int) -> None:
+        while len(self._writes) > most:
+            self._writes.popleft().result()
 
     def _flush(self) -> None:
         self._file.flush()

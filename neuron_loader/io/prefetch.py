@@ -1,7 +1,9 @@
 """Fetches byte ranges over many connections at once, ahead of whoever takes them, in bounded memory."""
 
+import ctypes
 import mmap
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
@@ -19,6 +21,7 @@ CHUNK = 8 * MiB
 """One request's worth, as AWS advises."""
 AHEAD = CONNECTIONS * CHUNK
 """What keeps every connection busy."""
+_SPARE_CHUNKS = 3
 
 
 class Extent(NamedTuple):
@@ -55,7 +58,7 @@ def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Ge
     """Yield the bytes of each group's extents, in turn. Close the generator to stop early.
 
     Up to `ahead` bytes of later groups are fetched meanwhile, so that and one group are all that is held, if the taker
-    lets go of one before it asks for the next. No buffer is used twice: one that it keeps stays as it is.
+    lets go of one before it asks for the next. A buffer that it keeps stays as it is.
     """
     requests = deque(
         (number, index, start, min(CHUNK, span.size - start))
@@ -65,6 +68,7 @@ def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Ge
     )
     buffers: dict[int, list[memoryview]] = {}
     fetches: dict[int, list[Future[None]]] = defaultdict(list)
+    spare: deque[mmap.mmap] = deque(maxlen=_SPARE_CHUNKS)
     held, cancelled = 0, Event()
     with DaemonPool(min(CONNECTIONS, len(requests))) as pool:
         try:
@@ -73,7 +77,7 @@ def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Ge
                 while requests and held + requests[0][3] <= ahead:
                     number, index, start, size = requests.popleft()
                     if number not in buffers:
-                        buffers[number] = [_buffer(span.size) for span in groups[number]]
+                        buffers[number] = [_buffer(span.size, spare) for span in groups[number]]
                     source, offset, _ = groups[number][index]
                     fetches[number].append(
                         pool.submit(source.read_into, offset + start, buffers[number][index][start:][:size], cancelled)
@@ -85,7 +89,7 @@ def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Ge
                 arrived = time.monotonic()
                 pace.idle += arrived - began if pace.nbytes else 0
                 pace.nbytes += taken
-                yield buffers.pop(current) if taken else [_buffer(0) for _ in group]
+                yield buffers.pop(current) if taken else [_buffer(0, spare) for _ in group]
                 pace.busy += time.monotonic() - arrived
         finally:
             cancelled.set()
@@ -93,9 +97,21 @@ def prefetched(groups: Sequence[Sequence[Extent]], ahead: int, pace: Pace) -> Ge
                 fetch.cancel()
 
 
-def _buffer(size: int) -> memoryview:
-    """Return a buffer that takes memory only as it is filled, and gives it back once nothing refers to it."""
+def _buffer(size: int, spare: deque[mmap.mmap]) -> memoryview:
+    """Return a buffer that takes memory only as it is filled, and gives it back once nothing refers to it.
+
+    A whole chunk's pages go back to `spare`, since the kernel takes as long to clear new ones as to fill them.
+    """
+    if size != CHUNK:
+        return memoryview(_new_pages(size))[:size]
+    pages = spare.pop() if spare else _new_pages(size)
+    lease = (ctypes.c_ubyte * size).from_buffer(pages)
+    weakref.finalize(lease, spare.append, pages)
+    return memoryview(lease).cast("B")
+
+
+def _new_pages(size: int) -> mmap.mmap:
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)[:size]
+    return pages

@@ -13,6 +13,8 @@ import neuron_loader
 from benchmarks import s3_server
 from neuron_loader import NeuronLoaderError, list_cache, pull_cache, push_cache
 from neuron_loader.io import s3
+from neuron_loader.io.direct import DirectFile
+from neuron_loader.io.local import LocalFile
 from neuron_loader.io.prefetch import AHEAD, CHUNK, CONNECTIONS
 from neuron_loader.io.schemes import open_store
 from neuron_loader.store.disk.stamps import check_touched_weights, mark_valid
@@ -110,6 +112,26 @@ def test_a_chunk_that_arrives_corrupt_publishes_nothing(bucket, other_machine):
     other_machine()
     with intercepted(corrupt):
         assert pull_cache(bucket).failed and list_cache().items == []
+
+
+def test_a_disk_that_fills_behind_a_pull_publishes_nothing(directory, other_machine, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    entry_of(CHUNK)
+    push_cache(directory)
+    other_machine()
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(neuron_loader.ResourceError):
+        pull_cache(directory)
+    assert list_cache().items == []
+
+
+def test_a_buffer_is_used_again_only_once_nothing_refers_to_it(tmp_path):
+    (tmp_path / "file").write_bytes(b"".join(bytes([number]) * CHUNK for number in range(8)))
+    chunks = DirectFile(LocalFile(tmp_path / "file")).stream(0, 8 * CHUNK)
+    kept = next(chunks)[-1:]
+    assert [chunk[-1] for chunk in chunks] == [*range(1, 8)] and kept[0] == 0
 
 
 def most_growth(store, size, available, other_machine):
