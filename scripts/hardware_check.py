@@ -39,8 +39,14 @@ OTHERS = {
     "Qwen/Qwen2.5-0.5B-Instruct": "qwen2",
     "Qwen/Qwen3-0.6B": "qwen3",
     "ibm-granite/granite-4.0-350m": "granitemoehybrid",
+    "Qwen/Qwen3.5-0.8B": "qwen3_5_text",
+    "google/gemma-4-E2B-it": "gemma4_text",
 }
-"""Small models with biases on Q, K and V, with norms on their heads, and for our own decoder, and their families."""
+"""More models and their families: with biases on Q, K and V, with norms on heads, and three for our own decoder."""
+# Each is a dtype, a length, the tokens to generate, and the longest prompt for the server, which is just past a bucket.
+# bf16 may rightly part from the f32 reference after a few tokens, and the CPU reads the whole model for each.
+SMALL, LARGE = ("f32", 256, 8, 257), ("bf16", 2048, 2, 257)
+OWN_SHAPES = {"google/gemma-4-E2B-it": ("bf16", 1024, 2, 520)}  # past its window
 LARGE_MODEL = "meta-llama/Meta-Llama-3-8B"
 PROMPT = "The capital of France is"
 RANK = 8
@@ -126,8 +132,7 @@ def vllm(known):
         if server.poll() is not None:
             sys.exit(server.returncode or 1)
         time.sleep(1)
-    # Where the CPU model is slow, prompts stop just past the second bucket.
-    compared = neuron_loader.compare(known["folder"], server=f"http://127.0.0.1:{port}", tokens=257)
+    compared = neuron_loader.compare(known["folder"], server=f"http://127.0.0.1:{port}", tokens=known["longest"])
     if compared.ok:
         figures = f"{compared.tokens} tokens of {compared.requests - compared.refused} requests"
         return {"detail": f"{figures} within rounding of the CPU reference, at most {compared.largest_gap:.2f} of it"}
@@ -202,14 +207,14 @@ def check_model(known, stages=PLAIN):
 
 def check_layout(layout, arguments, scratch):
     """Yield each run's title and rows."""
-    # bf16 may rightly part from the f32 reference after a few tokens, and the CPU reads the whole model for each.
-    runs = [("small" if index == 0 else None, model, "f32", 256, 8) for index, model in enumerate(arguments.model)]
+    runs = [(None, model, *OWN_SHAPES.get(model, SMALL)) for model in arguments.model]
+    runs[0] = ("small", *runs[0][1:])
     if arguments.large:
-        runs.append(("large", arguments.large, "bf16", 2048, 2))
-    for size, model, dtype, length, new_tokens in runs:
+        runs.append(("large", arguments.large, *LARGE))
+    for size, model, dtype, length, new_tokens, longest in runs:
         source = os.path.abspath(model) if os.path.isdir(model) else model
         asked = {"model": source, "layout": layout, "tp": arguments.tp, "dtype": dtype}
-        asked |= {"max_model_len": length, "new_tokens": new_tokens}
+        asked |= {"max_model_len": length, "new_tokens": new_tokens, "longest": longest}
         title, known = f"{model}, {layout}, {dtype}, tp {arguments.tp}", dict(asked)
         if model in OTHERS and OTHERS[model] not in BACKENDS[layout].families:
             yield title, [Row("prepare", "skipped", f"{BACKENDS[layout].library} does not run this family")]
@@ -270,7 +275,7 @@ def report(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     small = [SMALL_MODEL, *OTHERS]
-    parser.add_argument("--model", nargs="+", default=small, help="small models, run in f32 (default: %(default)s)")
+    parser.add_argument("--model", nargs="+", default=small, help="small models (default: %(default)s)")
     parser.add_argument("--large", nargs="?", const=LARGE_MODEL, metavar="MODEL", help=f"also {LARGE_MODEL}, in bf16")
     parser.add_argument("--layout", nargs="+", choices=BACKENDS, help="default: those of the installed libraries")
     parser.add_argument("--s3", metavar="URL", help="also prepare under this prefix, and start from there; it is kept")

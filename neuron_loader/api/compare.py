@@ -142,7 +142,8 @@ def _open_source(
         _refuse_unused({"--revision": revision, "--adapter": adapter}, "with a prepared folder as --source")
         other = held.enter_context(open_in_place(source, progress))
         return _Source(other.folder.name, _model_of(other.folder), other.small_files)
-    checkpoint = open_checkpoint(source, revision, adapter=adapter, progress=progress)
+    overrides = folder.manifest.source.get("hf_overrides")
+    checkpoint = open_checkpoint(source, revision, adapter=adapter, hf_overrides=overrides, progress=progress)
     return _Source(checkpoint.name, from_checkpoint.assemble(checkpoint), checkpoint.auxiliary_files)
 
 
@@ -153,7 +154,8 @@ def _recorded_source(folder: Folder, progress: Progress | None) -> Checkpoint:
     commits = {origin["model"]: origin["commit"] for origin in (recorded, base) if origin}
     model, adapter = (base["model"], recorded["model"]) if base else (recorded["model"], NO_ADAPTER)
     try:
-        checkpoint = open_checkpoint(model, adapter=adapter, commits=commits, progress=progress)
+        overrides = recorded.get("hf_overrides")
+        checkpoint = open_checkpoint(model, adapter=adapter, hf_overrides=overrides, commits=commits, progress=progress)
     except InputError as error:
         raise InputError(
             f"{folder.name} was made from {recorded['model']}, which cannot be opened: {error.message}",
@@ -207,7 +209,7 @@ def _against_server(
     shapes = [folder.manifest.settings, *(Settings.from_json(entry.facts["settings"]) for entry in opened.sets)]
     limit = min(client.max_model_len or shapes[-1].max_model_len, model.recipe.max_positions)
     buckets = {size for each in shapes for size in (*(each.prompt_buckets or ()), *(each.token_buckets or ()))}
-    windows = {layer.attention.window for layer in model.layers if layer.attention.window}
+    windows = {shape.window for shape in model.recipe.shapes if shape.window}
     lengths = traffic.prompt_lengths(limit, longest, buckets, windows)
     ids = _encode(tokenizer, words)
     start = ids[: shared_length(tokenizer.encode("").ids, ids)]

@@ -111,6 +111,7 @@ def verify(
                     adapter=adapter,
                     tokenizer=tokenizer,
                     draft=draft,
+                    hf_overrides=manifest.source.get("hf_overrides"),
                     commits=commits,
                     progress=progress,
                 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -149,8 +149,6 @@ class Backend(ABC):
     revision = 0
     """Raised when a fix changes stored bytes, so that folders with the old bytes are no longer cache hits."""
     takes_drafts = False
-    made_when_loading: tuple[str, ...] = ()
-    """Fields of `storage` whose tensors loading makes afresh, so that a folder serves with any value of them."""
 
     def unsupported_reason(self, config: Mapping[str, Any]) -> str | None:
         """Return why the library cannot run this model, whatever the settings."""
@@ -195,6 +193,10 @@ class Backend(ABC):
                 f"Set --max-model-len {limits[field]} or less.",
             )
 
+    def taken_as_stored(self, settings: Settings) -> Collection[str]:
+        """Return the fields of `storage` of which a folder serves with any value."""
+        return ()
+
     def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
         """Add to `settings` whatever the library would take from its own defaults and from the environment."""
         return settings
@@ -216,10 +218,6 @@ class Backend(ABC):
         """Return the most that --max-model-len is ever chosen to be."""
         return model.max_positions
 
-    def longest_default(self, model: Architecture) -> int | None:
-        """Return the most that --max-model-len is when nobody gives it."""
-        return self.longest_sequence(model)
-
     def graph_warnings(self, config: Mapping[str, Any], settings: Settings) -> list[str]:
         """Return what the user should know about the graphs of the model that the library is given."""
         return []
@@ -227,6 +225,16 @@ class Backend(ABC):
     def kv_cache(self, model: Architecture, settings: Settings) -> KvCache:
         """Return how many sequences the KV cache holds, and how long they are."""
         return KvCache(settings.max_num_seqs, settings.max_model_len)
+
+    def sequence_bytes(self, model: Architecture, settings: Settings, length: int) -> int:
+        """Return the KV cache that `length` tokens of one sequence take on one core."""
+        value_bytes = 1 if settings.neuron_config.get("kv_cache_quant") else settings.value_bytes
+        kv_heads = len(self.heads(model, settings).key_value)
+        return length * round(2 * model.layers * kv_heads * model.head_dim * value_bytes / settings.tp)
+
+    def score_bytes(self, model: Architecture, settings: Settings, length: int) -> int:
+        """Return the attention scores that a prompt holds on one core. Flash attention, from 4,096 tokens, has none."""
+        return 0
 
     def fallbacks(self, model: Architecture) -> tuple[Fallback, ...]:
         """Return what to try, in order, when the compiler runs out of memory."""

@@ -45,32 +45,32 @@ class Shapes:
     """The limit on batch size times length, with the margin of the length asked for."""
 
 
-def kv_bytes_per_token(architecture: Architecture, settings: Settings) -> int:
-    """Return the KV cache that one token takes on one core, a draft model's included."""
-    width = 1 if settings.neuron_config.get("kv_cache_quant") else _value_bytes(settings)
+def sequence_bytes(architecture: Architecture, settings: Settings, length: int) -> int:
+    """Return the KV cache that `length` tokens of one sequence take on one core, a draft model's included."""
     models = [architecture]
     if settings.draft_config:
         models.append(Architecture.of(settings.draft_config))
-    values = sum(model.layers * backends.kv_heads_per_rank(model, settings) * model.head_dim for model in models)
-    return round(2 * values * width)
+    return sum(backends.BACKENDS[settings.layout].sequence_bytes(model, settings, length) for model in models)
 
 
 def kv_bytes(architecture: Architecture, settings: Settings) -> int:
     """Return the KV cache that the library sets aside on one core."""
     cache = _kv_cache(architecture, settings)
-    return kv_bytes_per_token(architecture, settings) * cache.rows * cache.length
+    return cache.rows * sequence_bytes(architecture, settings, cache.length)
 
 
 def activation_bytes(architecture: Architecture, settings: Settings, length: int | None = None) -> int:
     """Estimate what one prompt of `length` tokens, by default the longest, holds on one core while it is computed.
 
     The peak is in a layer's MLP: the residual, its normalised copy, and this core's share of the gate and up
-    projections. Attention scores are left out, since from 4,096 tokens the libraries use flash attention.
+    projections. To that come any attention scores, and any embeddings that each layer has of its own.
     """
     if length is None:
         length = max(settings.prompt_buckets or [settings.max_model_len])
-    values = 2 * architecture.hidden + 2 * max(architecture.mlp, architecture.dense_mlp) // settings.tp
-    return length * values * _value_bytes(settings)
+    widest = max(architecture.dense_mlp, *(shape.mlp for shape in architecture.shapes))
+    values = 2 * architecture.hidden + 2 * widest // settings.tp + architecture.layers * architecture.per_layer_width
+    scores = backends.BACKENDS[settings.layout].score_bytes(architecture, settings, length)
+    return length * values * settings.value_bytes + scores
 
 
 def margin_bytes(architecture: Architecture, settings: Settings, length: int | None = None) -> int:
@@ -91,8 +91,8 @@ def is_tight(architecture: Architecture, plan: OnDevice, settings: Settings, ins
 def largest_shapes(architecture: Architecture, plan: OnDevice, settings: Settings, instance: Instance) -> Shapes:
     """Return the largest batch size at this length, and the longest length at this batch size, with the margin kept."""
     free_bytes = instance.core_bytes - plan.device_bytes_per_rank
-    tokens = max(0, free_bytes - margin_bytes(architecture, settings)) // kv_bytes_per_token(architecture, settings)
-    cache = _kv_cache(architecture, settings)
+    cache, usable = _kv_cache(architecture, settings), max(0, free_bytes - margin_bytes(architecture, settings))
+    tokens = usable * cache.length // sequence_bytes(architecture, settings, cache.length)
     per_sequence = settings.max_model_len if cache.paged else cache.length
     return Shapes(tokens // per_sequence, _longest(architecture, settings, free_bytes, settings.max_num_seqs), tokens)
 
@@ -216,16 +216,12 @@ def _smaller_request(architecture: Architecture, plan: OnDevice, settings: Setti
 
 def _longest(architecture: Architecture, settings: Settings, free_bytes: int, batch_size: int) -> int:
     """Return the longest sequence whose KV cache and margin fit `free_bytes`, up to the model's own limit."""
-    per_token, window = kv_bytes_per_token(architecture, settings), _kv_cache(architecture, settings).window
+    window = _kv_cache(architecture, settings).window
 
     def overflows(length: int) -> bool:
-        cached = batch_size * min(length, window or length)
-        return cached * per_token + margin_bytes(architecture, settings, length) > free_bytes
+        cached = batch_size * sequence_bytes(architecture, settings, min(length, window or length))
+        return cached + margin_bytes(architecture, settings, length) > free_bytes
 
     limit = backends.BACKENDS[settings.layout].longest_sequence(architecture) or 1 << 24
     length = bisect_left(range(1, limit + 1), True, key=overflows)
     return length - length % _BUCKET_STEP if _BUCKET_STEP < length < limit else length
-
-
-def _value_bytes(settings: Settings) -> int:
-    return 4 if settings.dtype == "f32" else 2

@@ -16,6 +16,7 @@ from neuron_loader.errors import InputError, MismatchError
 from neuron_loader.events import Event, silent
 from neuron_loader.families import FAMILIES
 from neuron_loader.families.config import Architecture
+from neuron_loader.families.disguise import for_config_json
 from neuron_loader.host.instances import Instance
 from neuron_loader.options.resolve import Resolved, resolve, resolve_for, settings_for
 from neuron_loader.options.settings import Settings
@@ -69,9 +70,9 @@ class Unprepared:
         self.download_bytes = checkpoint.download_bytes
         self._checkpoint, self._options, self._host = checkpoint, options, HostInfo.here()
         self._sizes: dict[str, Weights | InputError] = {}
-        # The library's own keywords may treat some layers apart, and then the first two say nothing of the rest.
+        # A family or the library's keywords may treat some layers apart. Then the first two say nothing of the rest.
         scales = len(checkpoint.tensors) > _MANY_TENSORS and not options.get("neuron_config")
-        self._samples = _samples(checkpoint) if scales else []
+        self._samples = _samples(checkpoint) if scales and not FAMILIES[self.architecture.family].shaped else []
 
     def cut(self, tp: int, eight_bits: bool | None = None, instance: Instance | None = None) -> Cut:
         """Return the sizes at this TP degree. Those of a deep model are scaled up from its first layers."""
@@ -173,14 +174,22 @@ def _first_layers(checkpoint: Checkpoint, count: int) -> Checkpoint:
         for name, tensor in checkpoint.tensors.items()
         if not (found := number.search(name)) or int(found[1]) < count
     }
-    return replace(checkpoint, config={**checkpoint.config, "num_hidden_layers": count}, tensors=tensors)
+    config = {**checkpoint.config, "num_hidden_layers": count}
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:count]
+    return replace(checkpoint, config=config, tensors=tensors)
 
 
 def _count_parameters(model: Architecture) -> int:
     """Count the parameters of the matrices, which is all that shows in three digits."""
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    mlp = (3 if FAMILIES[model.family].gated else 2) * model.mlp * max(1, model.experts) + model.experts
-    return model.hidden * (model.layers * (attention + mlp) + model.vocab * (1 if model.tied else 2))
+    rows = model.vocab * (1 if model.tied else 2) + 3 * model.layers * model.per_layer_width
+    for index, shape in enumerate(model.shapes):
+        if shape.recurrence:
+            rows += sum(shape.recurrence.widths) + 2 * shape.recurrence.widths[2]
+        else:
+            rows += sum(model.query_key_value_widths(index)) + shape.heads * shape.head_dim
+        rows += (3 if FAMILIES[model.family].gated else 2) * shape.mlp * max(1, model.experts) + model.experts
+    return model.hidden * rows + model.vocab * model.layers * model.per_layer_width
 
 
 @dataclass(frozen=True)
@@ -213,7 +222,7 @@ def size_up(model: str, options: Mapping[str, Any]) -> Sizing:
     checkpoint = open_checkpoint(model, **in_groups(options, "source"))
     settings = resolve(checkpoint, options, silent)
     plan = make_plan(checkpoint, settings)
-    is_renamed = plan.config["model_type"] != checkpoint.config["model_type"]
+    is_renamed = for_config_json(plan.config)["model_type"] != checkpoint.config["model_type"]
     is_remade = bool(checkpoint.recipe) or checkpoint.is_text_part or is_renamed
     return Sizing(checkpoint.architecture, settings, plan.device_bytes_per_rank, is_remade)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
 from neuron_loader.families import FAMILIES
-from neuron_loader.families.family import Family
+from neuron_loader.families.family import Family, with_one_position
 from neuron_loader.io import limits
 
 # Each is cut out wherever it makes up whole parts of a name.
@@ -88,11 +88,14 @@ def _experts(fused: SourceTensor, modules: list[str]) -> Iterator[SourceTensor]:
 # types where text_config gives none.
 _TEXT_FAMILIES = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "internvl": "qwen2",
     "llava": "llama",
     "mistral3": "mistral",
     "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_5": "qwen3_5_text",
     "qwen3_vl": "qwen3_vl_text",
     "smolvlm": "llama",
 }
@@ -103,7 +106,10 @@ _QWENS_TEXT: dict[str, dict[str, Any]] = {
 }
 _FLAT = "qwen2_5_vl"  # as published, it has its text model's fields among its own
 _FROM_WRAPPER = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
-_FOR_IMAGES = re.compile(r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|mm_projector|connector)\.")
+_FOR_IMAGES_OR_SOUND = re.compile(
+    r"(^|\.)(vision_(tower|model|embedder)|visual|multi_modal_projector|mm_projector|connector"
+    r"|audio_tower|embed_(vision|audio))\."
+)
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 
 
@@ -115,7 +121,7 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 def is_for_text(tensor: str) -> bool:
     """Return whether a tensor is needed for a prompt with no image."""
-    return not _FOR_IMAGES.search(tensor)
+    return not _FOR_IMAGES_OR_SOUND.search(tensor)
 
 
 def text_model(config: Mapping[str, Any], tensors: Tensors) -> tuple[dict[str, Any], dict[str, SourceTensor]]:
@@ -144,7 +150,7 @@ def _text_config(config: Mapping[str, Any], stores_head: bool) -> dict[str, Any]
         given = {field: value for field, value in config.items() if field not in ("model_type", "vision_config")}
     inner = {"model_type": usual, **given}
     if usual in _QWENS_TEXT:
-        inner = _with_one_position(inner, _QWENS_TEXT[usual])
+        inner = _as_plain_qwen(inner, _QWENS_TEXT[usual])
     inner |= {field: config[field] for field in _FROM_WRAPPER if config.get(field) is not None}
     if family := FAMILIES.get(str(inner["model_type"])):
         inner["architectures"] = [family.model_class]
@@ -154,14 +160,12 @@ def _text_config(config: Mapping[str, Any], stores_head: bool) -> dict[str, Any]
     return inner
 
 
-def _with_one_position(inner: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
+def _as_plain_qwen(inner: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
     """Return a Qwen VL model's text config as its plain family's. `plain` has that, and the defaults that differ."""
-    config = {**plain, **inner, "model_type": plain["model_type"]}
-    for field in ("rope_scaling", "rope_parameters"):
-        if isinstance(rope := config.get(field), dict):
-            config[field] = {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
-            if "rope_theta" in rope and "rope_theta" not in inner:
-                config.pop("rope_theta", None)
+    config = with_one_position({**plain, **inner, "model_type": plain["model_type"]})
+    ropes = (config.get(field) for field in ("rope_scaling", "rope_parameters"))
+    if "rope_theta" not in inner and any(isinstance(rope, dict) and "rope_theta" in rope for rope in ropes):
+        del config["rope_theta"]
     return config
 
 
@@ -188,8 +192,10 @@ class Naming:
         return self.in_model(module) if self._prefixed else self._bare(module)
 
     def is_embedding(self, module: str) -> bool:
-        """Return whether a module is the table of tokens or of positions."""
-        return self._bare(module) in (self._family.embedding, self._family.positions)
+        """Return whether a module is a table of tokens or of positions."""
+        family = self._family
+        per_layer = family.per_layer_inputs.embedding if family.per_layer_inputs else None
+        return self._bare(module) in (family.embedding, family.positions, per_layer)
 
     def is_inputs_first(self, module: str) -> bool:
         """Return whether a module is a linear layer that is stored as [in, out]."""

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from neuron_loader.checkpoint import auxiliary, discover, tokens, trainers
 from neuron_loader.checkpoint.computed.adapter import Adapter, merged
@@ -18,6 +19,7 @@ from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.checkpoint.weight_files import choose_weights, has_weights, read_weights
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
+from neuron_loader.families.overrides import overridden
 from neuron_loader.io import text
 from neuron_loader.io.schemes import is_url
 from neuron_loader.io.source import Repository
@@ -38,6 +40,7 @@ def open_checkpoint(
     adapter: Name | None = None,
     tokenizer: Name | None = None,
     draft: Name | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
     commits: Mapping[str, str | None] = {},
     keep_download: bool = False,
     estimating: bool = False,
@@ -50,6 +53,8 @@ def open_checkpoint(
     """
     opener = _Opener(commits, keep_download, progress, Comparer(progress, samples_only=estimating), tokenizer is None)
     checkpoint = opener.model(model, revision, adapter)
+    if hf_overrides:
+        checkpoint = replace(checkpoint, config=overridden(checkpoint.config, hf_overrides), overrides=hf_overrides)
     if draft is not None:
         opener = replace(opener, needs_tokenizer=False)
         checkpoint = with_draft(checkpoint, opener.model(draft, None, None, is_draft=True))

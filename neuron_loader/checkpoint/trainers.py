@@ -273,7 +273,7 @@ def _arithmetic(config: Mapping[str, Any], name: str) -> dict[str, Any]:
         "rope_scaling": {key: value for key, value in config.get("rope_scaling", {}).items() if key != "type"},
         "num_attention_heads": model.heads,
         "num_hidden_layers": model.layers,
-        "layer_types": (model.local_layers, model.unrotated_layers),
+        "layer_types": (model.local_layers, model.unrotated_layers, [it.projections for it in model.shapes]),
     }
 
 

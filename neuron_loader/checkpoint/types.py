@@ -98,6 +98,8 @@ class Checkpoint:
     """Where the tokenizer comes from elsewhere, that `model` and its `commit`."""
     draft: "Checkpoint | None" = None
     """The model that proposes tokens for this one, in speculative decoding."""
+    overrides: Mapping[str, Any] | None = None
+    """The fields that the user put in place of those in config.json. `config` has them already."""
     is_text_part: bool = False
     """Whether it was taken out of a model that also takes images."""
 

@@ -5,7 +5,7 @@ from pkgutil import iter_modules
 
 from neuron_loader.families.family import Family
 
-_SHARED = ("config", "family", "features", "traits")
+_SHARED = ("config", "disguise", "family", "features", "layers", "overrides", "traits")
 
 FAMILIES: dict[str, Family] = {
     module.name: import_module(f"{__name__}.{module.name}").FAMILY

@@ -4,10 +4,13 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from typing import Any
 
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families import FAMILIES
+from neuron_loader.families.family import Family
+from neuron_loader.families.layers import LayerShape
 
 QUERY_GROWTH = "neuron_loader_query_growth"
 """In a normalised config: the rate at which queries grow, and the length of each step.
@@ -30,6 +33,7 @@ _ROPE_NUMBERS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "linear": ("factor",),
     "yarn": ("factor",),
+    "proportional": ("proportion",),
 }
 _OPTIONAL_YARN_NUMBERS = (
     *("original_max_position_embeddings", "beta_fast", "beta_slow"),
@@ -49,6 +53,7 @@ def normalise(raw: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in FAMILIES:
         return config
     family = FAMILIES[kind]
+    config = family.respelled(config)
     if family.local_theta_field:
         _respell_local_rope(config, family.local_theta_field, name)
     if family.query_growth_field and QUERY_GROWTH not in config:
@@ -148,10 +153,13 @@ class Architecture:
     max_positions: int | None
     """None where the model has no limit, as with ALiBi."""
     tied: bool
+    shapes: tuple[LayerShape, ...]
+    """Each layer's own sizes. In most families they are those above."""
+    config: Mapping[str, Any] = dataclass_field(compare=False, repr=False)
+    per_layer_width: int = 0
+    """Of the embedding that each layer has of its own, if it has one."""
     sliding_window: int | None = None
     """Where it applies to every layer."""
-    score_scale: float | None = None
-    """Of attention scores, in a family that has a field for it."""
     local_layers: tuple[int, ...] = ()
     """Those that see `local_window` tokens, although the others see all."""
     local_window: int = 0
@@ -163,8 +171,6 @@ class Architecture:
     """How many of a head's dimensions RoPE turns."""
     rope_changes_at: int | None = None
     """The length past which LongRoPE takes other frequencies, for the whole sequence."""
-    has_own_rope: bool = False
-    """Whether RoPE is scaled from the first token on, turns only a part of each head, or makes queries grow."""
 
     @property
     def even_head_dim(self) -> float:
@@ -172,11 +178,22 @@ class Architecture:
         return self.hidden / self.heads if self.hidden % self.heads else self.hidden // self.heads
 
     @property
-    def head_norm_sizes(self) -> tuple[int, int]:
-        """The sizes of the norms of queries and of keys, in a family that has them."""
-        if FAMILIES[self.family].norms_span_heads:
-            return self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return self.head_dim, self.head_dim
+    def lending_layers(self) -> set[int]:
+        """Those whose keys and values later layers attend to as well."""
+        return {shape.keys_from for shape in self.shapes if shape.keys_from is not None}
+
+    def query_key_value_widths(self, layer: int) -> list[int]:
+        """Return the outputs of those among Q, K and V that a layer has. Q's include any gates."""
+        shape, times = self.shapes[layer], 2 if FAMILIES[self.family].gates_attention else 1
+        return [shape.head_dim * (times * shape.heads if it == "q" else shape.kv_heads) for it in shape.projections]
+
+    def head_norm_sizes(self, layer: int) -> list[int]:
+        """Return the sizes of a layer's norms of queries and of keys, as far as it has them."""
+        shape, family = self.shapes[layer], FAMILIES[self.family]
+        counts = (shape.heads, shape.kv_heads) if family.norms_span_heads else (1, 1)
+        return [
+            count * shape.head_dim for count, _, _ in zip(counts, family.head_norms, shape.projections, strict=False)
+        ]
 
     @classmethod
     def of(cls, config: Mapping[str, Any], name: str = "config.json") -> "Architecture":
@@ -201,12 +218,20 @@ class Architecture:
             raise InputError(f"{name}: num_key_value_heads ({kv_heads}) does not divide the {heads} heads.", _MEND)
         if hidden % heads and config.get("head_dim") is None:
             raise InputError(f"{name}: the {heads} attention heads do not divide hidden_size ({hidden}).", _MEND)
+        head_dim, scaling = count("head_dim", default=hidden // heads), config.get("rope_scaling") or {}
+        mlp = count(family.mlp_field, default=4 * hidden if family.mlp_field == "n_inner" else None)
+        vocab = count("vocab_size", most=1 << 24)
+        sliding_window = (config.get("sliding_window") or None) if family.windowed else None
+        local_window = count("sliding_window") if family.local_theta_field else 0
+        plain = LayerShape(heads, kv_heads, head_dim, mlp, sliding_window)
         try:
             unrotated, dense = family.unrotated_layers(config, layers), family.dense_layers(config, layers)
             local = family.local_layers(config, layers)
+            shapes = [plain._replace(window=local_window) if index in local else plain for index in range(layers)]
+            shapes = _own_shapes(family, config, shapes)
+            per_layer_width = _per_layer_width(family, config, vocab)
         except ValueError as error:
             raise InputError(f"{name}: {error}.", _MEND) from error
-        head_dim, scaling = count("head_dim", default=hidden // heads), config.get("rope_scaling") or {}
         rotary_width = int(head_dim * config.get("partial_rotary_factor", 1))
         max_positions = None if family.alibi else count("max_position_embeddings", "n_positions")
         rope_changes_at = None
@@ -222,24 +247,43 @@ class Architecture:
             kv_heads=kv_heads,
             head_dim=head_dim,
             layers=layers,
-            mlp=count(family.mlp_field, default=4 * hidden if family.mlp_field == "n_inner" else None),
-            vocab=count("vocab_size", most=1 << 24),
+            mlp=mlp,
+            vocab=vocab,
             experts=count(family.experts_field, most=_MOST_EXPERTS) if family.experts_field else 0,
             max_positions=max_positions,
             tied=config.get("tie_word_embeddings", family.defaults["tie_word_embeddings"]),
-            sliding_window=(config.get("sliding_window") or None) if family.windowed else None,
-            score_scale=family.scales({**family.defaults, **config}).scores,
+            shapes=tuple(shapes),
+            config=config,
+            per_layer_width=per_layer_width,
+            sliding_window=sliding_window,
             local_layers=tuple(local),
-            local_window=count("sliding_window") if family.local_theta_field else 0,
+            local_window=local_window,
             unrotated_layers=tuple(unrotated),
             dense_layers=tuple(dense),
             dense_mlp=count("intermediate_size") if dense else 0,
             rotary_width=rotary_width,
             rope_changes_at=rope_changes_at,
-            has_own_rope=rope_kind(config) not in (None, "dynamic")
-            or rotary_width != head_dim
-            or QUERY_GROWTH in config,
         )
+
+
+def _own_shapes(family: Family, config: Mapping[str, Any], plain: list[LayerShape]) -> list[LayerShape]:
+    if not family.shaped:
+        return plain
+    shapes = list(family.shaped({**family.defaults, **config}, plain))
+    if uneven := next((shape for shape in shapes if shape.heads % shape.kv_heads), None):
+        raise ValueError(f"a layer's {uneven.kv_heads} KV heads do not divide the {uneven.heads} heads")
+    return shapes
+
+
+def _per_layer_width(family: Family, config: Mapping[str, Any], vocab: int) -> int:
+    if not (names := family.per_layer_inputs):
+        return 0
+    width, rows = (config.get(field, family.defaults[field]) for field in (names.width_field, names.rows_field))
+    if width < 0:
+        raise ValueError(f"{names.width_field} is negative")
+    if width and rows < vocab:
+        raise ValueError(f"{names.rows_field} is {rows}, which leaves some of the {vocab} tokens without a row")
+    return int(width)
 
 
 def _supported_family(config: Mapping[str, Any], name: str) -> str:

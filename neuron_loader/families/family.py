@@ -4,28 +4,47 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from neuron_loader.families.layers import LayerShape
+
 ChooseLayers = Callable[[Mapping[str, Any], int], Sequence[int]]
 """Picks layers, given a config and how many there are. A ValueError says what is wrong with the config."""
 
 Part = Literal["qkv", "out", "mlp", "norm"]
 
-_LAYER_TYPES = ("sliding_attention", "full_attention")
 
-
-def local_but_every(period: int, period_field: str | None = None) -> ChooseLayers:
-    """Return the choice of the layers that layer_types gives a window, or else of all but the last of each period."""
+def local_but_every(
+    period: int, period_field: str | None = None, local_type: str = "sliding_attention"
+) -> ChooseLayers:
+    """Return the choice of the layers that layer_types calls `local_type`, or else of all but each period's last."""
+    known = local_type, "full_attention"
 
     def choose(config: Mapping[str, Any], layers: int) -> list[int]:
-        kinds, step = config.get("layer_types"), config.get(period_field, period) if period_field else period
+        kinds = config.get("layer_types")
         if kinds is None:
-            if type(step) is not int or step < 1:
-                raise ValueError(f"{period_field} is not a positive whole number")
+            step = whole_number(config, period_field, period) if period_field else period
             return [index for index in range(layers) if (index + 1) % step]
-        if len(kinds) != layers or any(kind not in _LAYER_TYPES for kind in kinds):
-            raise ValueError(f"layer_types does not have {' or '.join(_LAYER_TYPES)} for each of the {layers} layers")
-        return [index for index, kind in enumerate(kinds) if kind == _LAYER_TYPES[0]]
+        if len(kinds) != layers or any(kind not in known for kind in kinds):
+            raise ValueError(f"layer_types does not have {' or '.join(known)} for each of the {layers} layers")
+        return [index for index, kind in enumerate(kinds) if kind == local_type]
 
     return choose
+
+
+def whole_number(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    """Return a field that must be a positive whole number, or raise a ValueError that names it."""
+    value = config.get(name, default)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is not a positive whole number")
+    return value
+
+
+def with_one_position(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config without Qwen's M-RoPE. That gives a token three positions, which in text are all equal."""
+    ropes = {name: rope for name in ("rope_scaling", "rope_parameters") if isinstance(rope := config.get(name), dict)}
+    return dict(config) | {
+        name: {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
+        for name, rope in ropes.items()
+    }
 
 
 class Multipliers(NamedTuple):
@@ -39,12 +58,54 @@ class Multipliers(NamedTuple):
     logits_divisor: float = 1.0
 
 
+class PerLayerInputs(NamedTuple):
+    """The fields and modules of a model that gives each layer a narrow embedding of its own.
+
+    That is the mean of a row of `embedding` and the normed `projection` of the usual one, both scaled to unit size.
+    After its MLP, a layer multiplies it by the activation of `gate`, and adds the normed `out` of that to the stream.
+    """
+
+    width_field: str
+    rows_field: str
+    embedding: str
+    projection: str
+    projection_norm: str
+    gate: str
+    """This and the next two lie inside a layer."""
+    out: str
+    out_norm: str
+
+
+class RecurrentModules(NamedTuple):
+    """The modules of a `Recurrence`, inside a layer.
+
+    Queries, keys and values pass through a short `convolution` and SiLU. For each token, a head's state decays, and its
+    entry for the key moves toward the value, by the sigmoid of `strength`. The query's entry is then read, normed,
+    and multiplied by the SiLU of `gate`.
+    """
+
+    qkv: str
+    convolution: str
+    strength: str
+    decay: str
+    """The state is multiplied by exp(-exp(decay_log_rate) x softplus(decay + decay_bias))."""
+    decay_bias: str
+    """This and the next are tensors, and not modules."""
+    decay_log_rate: str
+    norm: str
+    """Its weight takes no `norm_offset`."""
+    gate: str
+    out: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """One model family's config fields, tensor names and traits. Most are Llama's with a few changes."""
 
     model_class: str
     """In transformers."""
+    is_in_transformers_4: bool = True
+    """If not, a prepared folder shows vLLM a Llama's config."""
 
     # Its config. `defaults` and `if_absent` go into cache keys, so a released family's may not change.
     defaults: Mapping[str, Any]
@@ -55,14 +116,16 @@ class Family:
     """Fields that change what transformers computes, each with the values that every library takes for granted."""
     synonyms: Mapping[str, str] = field(default_factory=dict)
     """Other names of fields, and the name that we use."""
+    respelled: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+    """Rewrites what only this family's configs have, before anything reads them. Doing so twice changes nothing."""
     mlp_field: str = "intermediate_size"
     experts_field: str | None = None
     activation_field: str = "hidden_act"
     epsilon_field: str | None = "rms_norm_eps"
     local_theta_field: str | None = None
     """In place of `rope_theta` in its `local_layers`, which `rope_scaling` leaves alone."""
-    soft_caps: tuple[str, ...] = ()
-    """The fields that cap attention scores and logits. A null is no cap."""
+    score_cap_field: str | None = None
+    logit_cap_field: str | None = None
     query_growth_field: str | None = None
     """Among its RoPE's parameters, the rate at which queries grow with the logarithm of their position."""
     full_layer_type: str = "full_attention"
@@ -88,6 +151,12 @@ class Family:
     mlp_out: str
     branch_norms: tuple[str, ...] = ()
     """Of what attention and the MLP give, before that joins the residual stream."""
+    layer_scalar: str | None = None
+    """The tensor by which a layer's result is multiplied."""
+    per_layer_inputs: PerLayerInputs | None = None
+    recurrent_modules: RecurrentModules | None = None
+    unused_tensors: tuple[str, ...] = ()
+    """Patterns for those that its checkpoints hold, and that generating text does not need."""
 
     # Its traits.
     qkv_packing: Literal["in turn", "by head", None] = None
@@ -103,6 +172,10 @@ class Family:
     """Whether norms take off the mean although they have no bias."""
     norms_span_heads: bool = False
     """Whether each of `head_norms` is over all heads at once."""
+    norms_values: bool = False
+    """Whether each head's values are RMS-normed, with no weight."""
+    gates_attention: bool = False
+    """Whether Q gives each head a gate after its query. The head's result is multiplied by the sigmoid of that."""
     parallel_branches: bool = False
     """Whether the MLP gets what attention gets, and not the stream after it."""
     rotates_pairs: bool = False
@@ -119,6 +192,13 @@ class Family:
     """Those that `sliding_window` applies to, in a family that is not `windowed`."""
     dense_layers: ChooseLayers = lambda config, layers: ()
     """Those that have Llama's MLP in place of experts."""
+    shaped: Callable[[Mapping[str, Any], Sequence[LayerShape]], Sequence[LayerShape]] | None = None
+    """Gives layers their own sizes, from a config and the plain ones. A ValueError says what is wrong with it."""
+
+    @property
+    def soft_caps(self) -> list[str]:
+        """The fields that cap attention scores and logits. A null is no cap."""
+        return [name for name in (self.score_cap_field, self.logit_cap_field) if name]
 
     @property
     def rotary(self) -> bool:

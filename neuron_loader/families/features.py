@@ -76,7 +76,7 @@ def _candidates(config: Mapping[str, Any]) -> Iterator[Feature]:
         yield from _rope_details(config, model)
     if family.windowed and window:
         yield Feature("sliding_window", window, (None,), window)
-    if family.local_theta_field:  # its layer_types are in `local_layers`
+    if family.local_theta_field or family.shaped:  # its layer_types are in the layers' shapes
         return
     usual = "sliding_attention" if family.windowed and window else family.full_layer_type
     if others := [kind for kind in config.get("layer_types") or () if kind != usual]:
@@ -92,6 +92,8 @@ def _rope_details(config: Mapping[str, Any], model: Architecture) -> Iterator[Fe
     if kind == "yarn":
         yield Feature("rope_scaling.extrapolation_factor", scaling.get("extrapolation_factor"), (1,))
         yield Feature("rope_scaling.llama_4_scaling_beta", scaling.get("llama_4_scaling_beta"), (0,))
+    if kind == "proportional":
+        yield Feature("rope_scaling.factor", scaling.get("factor"), (1,))
     if kind == "longrope":
         count = len(factors) if isinstance(factors := scaling.get("short_factor"), list) else 0
         yield Feature("a count of short_factor", count, (model.rotary_width // 2,))

@@ -25,7 +25,8 @@ FAMILY = replace(
         **dict.fromkeys(("attention_bias", "use_bidirectional_attention"), (False,)),
     },
     local_theta_field="rope_theta",
-    soft_caps=("attn_logit_softcapping", "final_logit_softcapping"),
+    score_cap_field="attn_logit_softcapping",
+    logit_cap_field="final_logit_softcapping",
     head_norms=(),
     local_layers=local_but_every(2),
 )

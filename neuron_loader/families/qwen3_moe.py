@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from neuron_loader.families import qwen2, qwen3
+from neuron_loader.families.family import whole_number
 
 
 def _dense_layers(config: Mapping[str, Any], layers: int) -> list[int]:
-    listed, step = config.get("mlp_only_layers", []), config.get("decoder_sparse_step", 1)
+    listed, step = config.get("mlp_only_layers", []), whole_number(config, "decoder_sparse_step", 1)
     if not isinstance(listed, list) or any(type(index) is not int for index in listed):
         raise ValueError("mlp_only_layers is not a list of layer numbers")
-    if type(step) is not int or step < 1:
-        raise ValueError("decoder_sparse_step is not a positive whole number")
     return [index for index in range(layers) if index in listed or (index + 1) % step]
 
 

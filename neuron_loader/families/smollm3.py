@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from neuron_loader.families import llama
+from neuron_loader.families.family import whole_number
 
 
 def _unrotated_layers(config: Mapping[str, Any], layers: int) -> list[int]:
-    rotates, interval = config.get("no_rope_layers"), config.get("no_rope_layer_interval", 4)
+    rotates = config.get("no_rope_layers")
     if rotates is None:
-        if type(interval) is not int or interval < 1:
-            raise ValueError("no_rope_layer_interval is not a positive whole number")
+        interval = whole_number(config, "no_rope_layer_interval", 4)
         return list(range(interval - 1, layers, interval))
     if not isinstance(rotates, list) or len(rotates) < layers or any(flag not in (0, 1) for flag in rotates):
         raise ValueError(f"no_rope_layers does not have a 0 or a 1 for each of the {layers} layers")

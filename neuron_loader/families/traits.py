@@ -25,6 +25,8 @@ class Rope:
     """How many of a head's first dimensions turn."""
     in_pairs: bool
     """Whether neighbouring dimensions turn together, and not those that are half the width apart."""
+    proportion: float = 1.0
+    """The share of the waves, from the fastest on, that turn at all."""
     kind: str = "default"
     factor: float = 1.0
     original_length: int = 0
@@ -45,6 +47,8 @@ class Rope:
     def scaled_as(self, config: Mapping[str, Any]) -> "Rope":
         """Return it with the config's rope_scaling. Dynamic scaling changes nothing within the model's length."""
         kind, scaling = rope_kind(config), config.get("rope_scaling") or {}
+        if kind == "proportional":
+            return replace(self, proportion=scaling["proportion"])
         if kind == "linear":
             return replace(self, kind=kind, factor=scaling["factor"])
         if kind == "llama3":
@@ -85,13 +89,13 @@ class Traits:
     model: Architecture
     family: Family
     epsilon: float
+    norm_offset: float
     activation: str
     scales: Multipliers
     score_cap: float | None
     logit_cap: float | None
-    rope: Rope | None
-    """None where positions are learned, or are ALiBi's."""
-    local_rope: Rope | None
+    ropes: Sequence[Rope | None]
+    """Each layer's rotary embedding, if it has one."""
     query_growth: Sequence[float] | None
     """A rate and a length: a query that is n whole lengths in is multiplied by 1 + rate x log(1 + n)."""
 
@@ -100,31 +104,29 @@ class Traits:
         """Read a normalised config. Whatever runs the model must first refuse the features that it does not honour."""
         model = Architecture.of(config)
         family = FAMILIES[model.family]
-        rope = local_rope = None
-        if family.rotary:
-            rope = Rope(config["rope_theta"], model.rotary_width, family.rotates_pairs).scaled_as(config)
-        if family.local_theta_field:
-            local_rope = Rope(config[family.local_theta_field], model.rotary_width, family.rotates_pairs)
-        score_cap, logit_cap = map(config.get, family.soft_caps) if family.soft_caps else (None, None)
+        whole_head = model.rotary_width == model.head_dim
+
+        def rope_of(layer: int) -> Rope | None:
+            if not family.rotary or layer in model.unrotated_layers:
+                return None
+            width = model.shapes[layer].head_dim if whole_head else model.rotary_width
+            if family.local_theta_field and layer in model.local_layers:
+                return Rope(config[family.local_theta_field], width, family.rotates_pairs)
+            return Rope(config["rope_theta"], width, family.rotates_pairs).scaled_as(config)
+
         return cls(
             config=config,
             model=model,
             family=family,
             epsilon=config[family.epsilon_field] if family.epsilon_field else _OPTS_EPSILON,
+            norm_offset=family.norm_offset,
             activation=config[family.activation_field] if family.activation_field in family.defaults else _BLOOMS_GELU,
             scales=family.scales(config),
-            score_cap=score_cap,
-            logit_cap=logit_cap,
-            rope=rope,
-            local_rope=local_rope,
+            score_cap=config.get(family.score_cap_field or ""),
+            logit_cap=config.get(family.logit_cap_field or ""),
+            ropes=[rope_of(layer) for layer in range(model.layers)],
             query_growth=config.get(QUERY_GROWTH),
         )
-
-    def view_of(self, layer: int) -> tuple[Rope | None, int | None]:
-        """Return a layer's rotary embedding and its window, either of which it may lack."""
-        if layer in self.model.local_layers:
-            return self.local_rope, self.model.local_window
-        return None if layer in self.model.unrotated_layers else self.rope, self.model.sliding_window
 
     def has_bias(self, part: Part) -> bool:
         """Return whether these modules of the model have biases."""

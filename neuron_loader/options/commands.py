@@ -33,6 +33,7 @@ def prepare_command(folder: Folder, options: Mapping[str, Any]) -> list[str]:
     whole = source.get("base") or source
     origin = {role: source.get(role, {}).get("model") for role in ("tokenizer", "draft")}
     origin |= {"revision": whole.get("commit"), "adapter": source["model"] if source.get("base") else None}
+    origin["hf_overrides"] = source.get("hf_overrides")
     return ["neuron-prep", whole["model"], *to_flags({**origin, **options})]
 
 

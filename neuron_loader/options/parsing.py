@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from neuron_loader.errors import InputError
+from neuron_loader.families.overrides import rope_fields
 from neuron_loader.units import parse_size
 
 Parser = Callable[[Any, str], Any]
@@ -112,9 +113,9 @@ def numbers(least: int, example: str) -> Parser:
     return parse
 
 
-def json_object(value: object, flag: str) -> dict[str, Any]:
+def json_object(value: object, flag: str, example: str = """'{"fuse_qkv": true}'""") -> dict[str, Any]:
     """Return a dict of JSON data, from a dict or from JSON text."""
-    remedy = """Give a JSON object, such as '{"fuse_qkv": true}'; from Python, a dict of plain values."""
+    remedy = f"Give a JSON object, such as {example}; from Python, a dict of plain values."
     try:
         parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
     except (ValueError, TypeError, RecursionError) as error:
@@ -122,3 +123,8 @@ def json_object(value: object, flag: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise InputError(f"{flag} is not an object.", remedy)
     return VllmKeywords(parsed) if isinstance(value, VllmKeywords) else parsed
+
+
+def rope_overrides(value: object, flag: str) -> dict[str, Any]:
+    """Return fields of a config that are about RoPE, from a dict or from JSON text."""
+    return rope_fields(json_object(value, flag, """'{"rope_theta": 1000000}'"""), flag)

@@ -68,16 +68,11 @@ def resolve_for(
     longest = backend.longest_sequence(model)
     if longest != model.max_positions:
         remarks.append(Event("note", f"{backend.library} is exact for this model up to {longest} tokens."))
-    usual = min(defaults.DEFAULT_MAX_MODEL_LEN, backend.longest_default(model) or defaults.DEFAULT_MAX_MODEL_LEN)
-    if usual < min(defaults.DEFAULT_MAX_MODEL_LEN, longest or 0) and not given.get("max_model_len"):
-        remarks.append(
-            Event("note", f"The length is {usual} tokens by default. --max-model-len takes up to {longest}.")
-        )
     base = Settings(
         layout=stack.layout,
         tp=defaults.DEFAULT_TP,
         dtype=_own_dtype(checkpoint),
-        max_model_len=usual,
+        max_model_len=min(defaults.DEFAULT_MAX_MODEL_LEN, longest or defaults.DEFAULT_MAX_MODEL_LEN),
         max_num_seqs=defaults.DEFAULT_VLLM_MAX_NUM_SEQS if stack.vllm else defaults.DEFAULT_MAX_NUM_SEQS,
         for_library=stack.library_release,
         draft_config=backend.draft_config(checkpoint.draft) if checkpoint.draft else None,
@@ -99,6 +94,12 @@ def settings_for(
     given, has, base = checked(options), folder.manifest.storage, base or folder.manifest.settings
     if "draft" in given:
         _require_own_draft(folder, os.fspath(given.pop("draft")))
+    if (overrides := given.pop("hf_overrides", None)) and overrides != folder.manifest.source.get("hf_overrides"):
+        command = prepare_command(folder, {**options_of(folder.manifest.settings), "hf_overrides": overrides})
+        raise MismatchError(
+            f"{folder.name} was not prepared with these overrides of its RoPE.",
+            f"Leave them out, or prepare the model again:\n  {shell_command(command)}",
+        )
     if unusable := in_groups(given, "source"):
         flag = TABLE[min(unusable)].flag
         raise InputError(f"{folder.name} is a prepared folder, so {flag} cannot apply to it.", "Leave it out.")
@@ -116,7 +117,7 @@ def settings_for(
     base = replace(base, for_library=first.for_library or backend.installed_release(), draft_config=first.draft_config)
     settings = _on_top(base, given, Architecture.of(folder.config, str(folder.path / "config.json")), os.environ)
     has_the_ranks = set(settings.ranks or range(settings.tp)) <= set(has.get("ranks", range(settings.tp)))
-    free = {*backend.made_when_loading, *(["ranks"] if has_the_ranks else [])}  # each host may take its own ranks
+    free = {*backend.taken_as_stored(settings), *(["ranks"] if has_the_ranks else [])}  # a host may take its own ranks
 
     def without_free(storage: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in storage.items() if name not in free}

@@ -64,6 +64,11 @@ class Settings:
     def __post_init__(self) -> None:
         object.__setattr__(self, "neuron_config", {**self.preset, **self.own_keywords})
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of one activation."""
+        return 4 if self.dtype == "f32" else 2
+
     def with_default_keywords(self, keywords: Mapping[str, Any]) -> "Settings":
         """Return these settings with those of `keywords` that are not set, as if the user had given them."""
         added = {name: value for name, value in keywords.items() if self.neuron_config.get(name) is None}

@@ -73,6 +73,10 @@ class Options(TypedDict, total=False):
         str | os.PathLike[str] | None,
         Option("source", "A small model, or an EAGLE head, for speculative decoding. For nxdi.", parsing.path, "MODEL"),
     ]
+    hf_overrides: Annotated[
+        Mapping[str, Any] | str | None,
+        Option("source", "Replace config.json's RoPE fields, as vLLM does.", parsing.rope_overrides, "JSON"),
+    ]
     tp: Annotated[
         int | None,
         Option(

@@ -1,12 +1,23 @@
 """How attention heads are padded and repeated so that every rank gets the same number."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from neuron_loader.families.config import Architecture
 from neuron_loader.units import round_up
 
 HeadOrder = tuple[int | None, ...]
 """For each stored head, the source head that it holds, or None for a head of zeros."""
+
+
+class HeadCounts(Protocol):
+    """A model or a layer, in which each of `kv_heads` serves an equal run of `heads`."""
+
+    @property
+    def heads(self) -> int:
+        """The number of query heads."""
+
+    @property
+    def kv_heads(self) -> int:
+        """The number of KV heads."""
 
 
 class Heads(NamedTuple):
@@ -38,13 +49,13 @@ def group_padded(order: HeadOrder, groups: int, tp: int) -> HeadOrder:
     return tuple(head for start in range(0, len(order), size) for head in order[start : start + size] + zeros)
 
 
-def one_kv_head_each(model: Architecture, tp: int) -> Heads:
+def one_kv_head_each(model: HeadCounts, tp: int) -> Heads:
     """Give every query head its own copy of its KV head. That works at any TP degree, and has the largest KV cache."""
     copies = repeated(model.kv_heads, model.heads // model.kv_heads)
     return Heads(end_padded(as_stored(model.heads), tp), end_padded(copies, tp))
 
 
-def one_kv_head_a_rank(model: Architecture, tp: int) -> Heads:
+def one_kv_head_a_rank(model: HeadCounts, tp: int) -> Heads:
     """Give every rank one KV head, at a TP degree that is a multiple of their number."""
     query = group_padded(as_stored(model.heads), model.kv_heads, tp)
     return Heads(query, repeated(model.kv_heads, tp // model.kv_heads))

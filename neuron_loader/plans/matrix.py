@@ -197,6 +197,10 @@ class Matrix:
             start = stop
         return Matrix(len(groups) * size, self.width, tuple(blocks))
 
+    def rows(self, rows: range) -> "Matrix":
+        """Take a run of rows."""
+        return Matrix(len(rows), self.width, tuple(clip(self.blocks, rows, range(self.width))))
+
     def padded(self, height: int) -> "Matrix":
         """Add rows of zeros below, up to `height`."""
         return Matrix(height, self.width, self.blocks)

@@ -117,9 +117,10 @@ def _of_another_kind(checkpoint: Checkpoint) -> InputError | None:
 def _weights_of_layers(checkpoint: Checkpoint) -> Iterator[str]:
     model = checkpoint.architecture
     family = FAMILIES[model.family]
-    shared = family.attention_norm, *family.qkv, *family.head_norms, family.attention_out, family.mlp_norm
-    shared += family.branch_norms
-    for layer in map(family.layer.format, range(model.layers)):
+    for index, shape in enumerate(model.shapes):
+        layer, count = family.layer.format(index), len(shape.projections)
+        shared = [family.attention_norm, *family.qkv[:count], *family.head_norms[:count]]
+        shared += [family.attention_out if count else "", family.mlp_norm, *family.branch_norms]
         yield from (f"{layer}{module}.weight" for module in (*shared, family.router) if module)
         for expert in range(model.experts or 1):
             yield from (f"{layer}{module.format(expert)}.weight" for module in (*family.mlp_in, family.mlp_out))

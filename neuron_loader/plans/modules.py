@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import accumulate, cycle, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from neuron_loader.checkpoint.computed.expanded import Expanded
@@ -13,6 +13,7 @@ from neuron_loader.dtypes import FLOATS
 from neuron_loader.errors import MiscomputedError
 from neuron_loader.families import BUFFERS, FAMILIES
 from neuron_loader.families.family import Part
+from neuron_loader.families.layers import Recurrence
 from neuron_loader.plans import misfits
 from neuron_loader.plans.heads import HeadOrder, Heads
 from neuron_loader.plans.matrix import Matrix, Quantized, Rescaled, Scales, Scheme, Split, cut_rows, fuse
@@ -79,12 +80,16 @@ class Module:
         """Rearrange the weight's columns, by a `change` that rearranges rows."""
         return replace(self, weight=change(self.weight.T).T)
 
+    def outputs(self, rows: range) -> "Module":
+        """Take a run of the outputs."""
+        return self.map_outputs(lambda matrix: matrix.rows(rows))
+
     def pick_outputs(self, order: HeadOrder, size: int) -> "Module":
         """Put the outputs, taken in heads of `size`, in this order."""
         return self.map_outputs(lambda matrix: matrix.pick(order, size))
 
 
-_NO_NORM = Module(Matrix(0, 1, ()))
+_ABSENT = Module(Matrix(0, 1, ()))
 
 
 def cut_outputs(modules: Sequence[Module], tp: int) -> tuple[Split, Split | None, Split | None]:
@@ -97,10 +102,11 @@ def cut_outputs(modules: Sequence[Module], tp: int) -> tuple[Split, Split | None
 
 @dataclass(frozen=True)
 class Layer:
-    """The modules of one decoder layer, by role. A norm that the layer lacks has an empty weight."""
+    """The modules of one decoder layer, by role. A norm or an `attention_out` that it lacks has an empty weight."""
 
     attention_norm: Module
     qkv: Sequence[Module]
+    """Those among Q, K and V that it has."""
     head_norms: Sequence[Module]
     attention_out: Module
     mlp_norm: Module
@@ -110,11 +116,13 @@ class Layer:
     mlp_out: Sequence[Module]
     branch_norms: Sequence[Module]
     norms_span_heads: bool
+    gates_attention: bool
 
     def attention_with(self, heads: Heads, head_dim: int) -> tuple[list[Module], Module]:
         """Return Q, K and V, and the output matrix, with their heads rearranged."""
-        orders = heads.query, heads.key_value, heads.key_value
-        qkv = [module.pick_outputs(order, head_dim) for module, order in zip(self.qkv, orders, strict=True)]
+        queries, *rest = self.qkv
+        qkv = [queries.pick_outputs(heads.query, 2 * head_dim if self.gates_attention else head_dim)]
+        qkv += (module.pick_outputs(heads.key_value, head_dim) for module in rest)
         return qkv, self.attention_out.map_inputs(lambda matrix: matrix.pick(heads.query, head_dim))
 
 
@@ -131,30 +139,38 @@ class Reader:
         self._scheme_for = scheme_for
         self._taken: dict[str, SourceTensor] = {}
         self._superseded: set[str] = set()
+        self._unused = [*BUFFERS, *self.family.unused_tensors]
         self.kept: set[Stored8Bits] = set()
         """The matrices that were handed out in the 8 bits in which they are stored."""
 
     def layer(self, index: int, *, normed: bool = True) -> Layer:
         """Take a decoder layer. One that is not `normed`, as an EAGLE draft's, has an empty `attention_norm`."""
-        model, family = self.model, self.family
+        model, family, shape = self.model, self.family, self.model.shapes[index]
         at, role = family.layer.format(index), f"layers.{index}."
-        mlp, width, experts = family, model.mlp, model.experts
+        mlp, width, experts = family, shape.mlp, model.experts
         if index in model.dense_layers:
             mlp, width, experts = FAMILIES["llama"], model.dense_mlp, 0
 
         def down(expert: int) -> Module:
-            module = self._linear(at + mlp.mlp_out.format(expert), model.hidden, width, self._has_bias("mlp"))
-            return self._quantized(f"{role}mlp.down_proj", module)
+            module = self.linear(at + mlp.mlp_out.format(expert), model.hidden, width, self._has_bias("mlp"))
+            return self.quantized(f"{role}mlp.down_proj", module)
 
-        out = self._linear(at + family.attention_out, model.hidden, model.heads * model.head_dim, self._has_bias("out"))
-        head_norms = zip(family.head_norms, cycle(model.head_norm_sizes))
+        out = _ABSENT
+        if not shape.recurrence:
+            out = self.linear(
+                at + family.attention_out, model.hidden, shape.heads * shape.head_dim, self._has_bias("out")
+            )
+            out = self.quantized(f"{role}self_attn.o_proj", out)
+        if shape.keys_from is not None:  # some checkpoints hold the matrices that such a layer would have had
+            self._unused += (f"*{at}{module}.*" for module in (*family.qkv[1:], *family.head_norms[1:]))
+        head_norms = zip(family.head_norms, model.head_norm_sizes(index), strict=False)
         return Layer(
-            attention_norm=self.norm(at + family.attention_norm) if normed and family.attention_norm else _NO_NORM,
-            qkv=self._qkv(at, role, self._has_bias("qkv")),
+            attention_norm=self.norm(at + family.attention_norm) if normed and family.attention_norm else _ABSENT,
+            qkv=self._qkv(index, at, role),
             head_norms=[self.norm(at + name, size) for name, size in head_norms],
-            attention_out=self._quantized(f"{role}self_attn.o_proj", out),
-            mlp_norm=self.norm(at + family.mlp_norm) if family.mlp_norm else _NO_NORM,
-            router=self._linear(at + mlp.router, experts, model.hidden) if mlp.router else None,
+            attention_out=out,
+            mlp_norm=self.norm(at + family.mlp_norm) if family.mlp_norm else _ABSENT,
+            router=self.linear(at + mlp.router, experts, model.hidden) if mlp.router else None,
             mlp_in=[
                 self._mlp_in([at + name.format(expert) for name in mlp.mlp_in], role, width)
                 for expert in range(experts or 1)
@@ -162,6 +178,7 @@ class Reader:
             mlp_out=[down(expert) for expert in range(experts or 1)],
             branch_norms=[self.norm(at + name) for name in family.branch_norms],
             norms_span_heads=family.norms_span_heads,
+            gates_attention=family.gates_attention,
         )
 
     def norm(self, name: str, size: int | None = None) -> Module:
@@ -169,6 +186,31 @@ class Reader:
         size = size or self.model.hidden
         bias = Matrix.of(self.tensor(f"{name}.bias", size)) if self.family.biases == "all" else None
         return Module(Matrix.of(self.tensor(f"{name}.weight", size)), bias)
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Module:
+        """Take a linear layer."""
+        if self.family.inputs_first:
+            weight = Matrix.of(self.tensor(f"{name}.weight", inputs, outputs)).T
+        else:
+            weight = Matrix.of(self.tensor(f"{name}.weight", outputs, inputs))
+        return Module(weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
+
+    def quantized(self, role: str, module: Module) -> Module:
+        """Return a linear layer in 8 bits, if the module with this `role` in a Llama is to be."""
+        if not (scheme := self._scheme_for(role)):
+            return module
+        if stored := stored_in_8_bits(module.weight, scheme):
+            self.kept.add(stored)
+            self._taken[stored.codes.name] = stored.codes
+        weight, scales = stored.matrices(scheme) if stored else module.weight.quantized(scheme)
+        if scheme.per_tensor:
+            return Module(weight, module.bias, None, scheme.dtype, scales.pick([0], 1))
+        return Module(weight, module.bias, scales, scheme.dtype)
+
+    def taps(self, name: str, sizes: Recurrence) -> SourceTensor:
+        """Take the weight of a convolution that keeps its channels apart, without its middle axis of one."""
+        tensor = self.tensor(f"{name}.weight", sum(sizes.widths), 1, sizes.taps)
+        return replace(tensor, shape=tensor.shape[::2], strides=tensor.strides[::2])
 
     def embedding(self) -> SourceTensor:
         """Take the token embedding."""
@@ -185,7 +227,7 @@ class Reader:
             raise misfits.headless(self._checkpoint, HEAD)
         if stored and stored is not tensor:
             self._superseded.add(stored.name)
-        return self._quantized("lm_head", Module(Matrix.of(tensor)))
+        return self.quantized("lm_head", Module(Matrix.of(tensor)))
 
     def has(self, name: str) -> bool:
         """Return whether the checkpoint has a tensor, with or without the family's prefix."""
@@ -214,27 +256,28 @@ class Reader:
 
     def _require_all_taken(self, ignored: Sequence[str]) -> list[str]:
         """Refuse a tensor that would be lost, unless the user agreed to that. Returns a warning if any is."""
-        left = [name for name in self._checkpoint.tensors if name not in self._taken and not _matches(name, BUFFERS)]
+        untaken = (name for name in self._checkpoint.tensors if name not in self._taken)
+        left = [name for name in untaken if not _matches(name, self._unused)]
         if lost := sorted(name for name in left if not _matches(name, ignored)):
             raise misfits.left_over(self._checkpoint, lost)
         return [f"Left out, as asked: {misfits.tensors(left)}."] if left else []
 
-    def _qkv(self, at: str, role: str, bias: bool) -> list[Module]:
-        model, family = self.model, self.family
+    def _qkv(self, index: int, at: str, role: str) -> list[Module]:
+        model, family, bias = self.model, self.family, self._has_bias("qkv")
         counts = model.heads, model.kv_heads, model.kv_heads
         roles = [f"{role}self_attn.{letter}_proj" for letter in "qkv"]
         if not family.qkv_packing:
             return [
-                self._quantized(part, self._linear(at + name, count * model.head_dim, model.hidden, bias))
-                for part, name, count in zip(roles, family.qkv, counts, strict=True)
+                self.quantized(part, self.linear(at + name, width, model.hidden, bias))
+                for part, name, width in zip(roles, family.qkv, model.query_key_value_widths(index), strict=False)
             ]
-        packed = self._linear(at + family.qkv[0], sum(counts) * model.head_dim, model.hidden, bias)
+        packed = self.linear(at + family.qkv[0], sum(counts) * model.head_dim, model.hidden, bias)
         if family.qkv_packing == "by head":
             orders = [range(part, sum(counts), 3) for part in range(3)]
         else:
             orders = [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]
         return [
-            self._quantized(part, packed).pick_outputs(tuple(order), model.head_dim)
+            self.quantized(part, packed).pick_outputs(tuple(order), model.head_dim)
             for part, order in zip(roles, orders, strict=True)
         ]
 
@@ -242,30 +285,12 @@ class Reader:
         model, bias = self.model, self._has_bias("mlp")
         roles = f"{role}mlp.gate_proj", f"{role}mlp.up_proj"
         if self.family.mlp_packed:
-            packed = self._linear(names[0], 2 * width, model.hidden, bias)
-            return [self._quantized(part, packed).pick_outputs((half,), width) for half, part in enumerate(roles)]
+            packed = self.linear(names[0], 2 * width, model.hidden, bias)
+            return [self.quantized(part, packed).pick_outputs((half,), width) for half, part in enumerate(roles)]
         return [
-            self._quantized(part, self._linear(name, width, model.hidden, bias))
+            self.quantized(part, self.linear(name, width, model.hidden, bias))
             for part, name in zip(roles[-len(names) :], names, strict=True)
         ]
-
-    def _linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Module:
-        if self.family.inputs_first:
-            weight = Matrix.of(self.tensor(f"{name}.weight", inputs, outputs)).T
-        else:
-            weight = Matrix.of(self.tensor(f"{name}.weight", outputs, inputs))
-        return Module(weight, Matrix.of(self.tensor(f"{name}.bias", outputs)) if bias else None)
-
-    def _quantized(self, role: str, module: Module) -> Module:
-        if not (scheme := self._scheme_for(role)):
-            return module
-        if stored := stored_in_8_bits(module.weight, scheme):
-            self.kept.add(stored)
-            self._taken[stored.codes.name] = stored.codes
-        weight, scales = stored.matrices(scheme) if stored else module.weight.quantized(scheme)
-        if scheme.per_tensor:
-            return Module(weight, module.bias, None, scheme.dtype, scales.pick([0], 1))
-        return Module(weight, module.bias, scales, scheme.dtype)
 
     def _has_bias(self, part: Part) -> bool:
         return self.family.has_bias(part, self._checkpoint.config)

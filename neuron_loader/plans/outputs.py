@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.dtypes import itemsize
+from neuron_loader.families.disguise import for_config_json
 from neuron_loader.io.source import ByteSource
 from neuron_loader.plans.matrix import Block, PlanError, Scales, Split
 from neuron_loader.units import round_up
@@ -105,7 +106,7 @@ class Plan:
     outputs: tuple[Output, ...]
     """In the order of work, which keeps the uses of a source tensor together."""
     config: Mapping[str, Any]
-    """The prepared folder's config.json."""
+    """The model's config, as the prepared folder has it."""
     warnings: tuple[str, ...] = ()
     taken: tuple[SourceTensor, ...] = ()
     """The source tensors that the outputs must hold, every element of them."""
@@ -118,7 +119,7 @@ class Plan:
     @property
     def config_json(self) -> bytes:
         """The bytes of the folder's config.json."""
-        return json.dumps(self.config, indent=2, sort_keys=True).encode() + b"\n"
+        return json.dumps(for_config_json(self.config), indent=2, sort_keys=True).encode() + b"\n"
 
     @property
     def host_bytes(self) -> int:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.reference.arithmetic import softmax
+from neuron_loader.reference.arithmetic import rms_norm, softmax
+from neuron_loader.reference.history import History
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.parts import Integers, Norm, NormAcrossRanks, soft_capped, total
+from neuron_loader.reference.recipe import Recipe
 from neuron_loader.reference.rotary import Rotary
 from neuron_loader.reference.stored import Floats
 from neuron_loader.reference.tokens import Tokens
@@ -16,54 +18,32 @@ from neuron_loader.store.formats.manifest import PREPARE_AGAIN
 
 QUERIES_AT_ONCE = 64
 """Scores are made for so many tokens at a time, which bounds their memory and skips most that a mask would hide."""
-_ROOM = 64
-
-
-class History:
-    """One layer's keys and values so far, each [heads, tokens, head_dim], with room for more."""
-
-    def __init__(self) -> None:
-        self._held: Floats = np.empty((2, 0, 0, 0), np.float32)
-        self._length = 0
-
-    def extend(self, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
-        """Add the keys and values of new tokens, and return all so far."""
-        heads, count, head_dim = keys.shape
-        start, end = self._length, self._length + count
-        if end > self._held.shape[2]:
-            earlier, self._held = self._held, np.empty((2, heads, end + _ROOM, head_dim), np.float32)
-            if start:
-                self._held[:, :, :start] = earlier[:, :, :start]
-        self._held[0, :, start:end], self._held[1, :, start:end], self._length = keys, values, end
-        return self._held[0, :, :end], self._held[1, :, :end]
 
 
 @dataclass(frozen=True)
 class RankAttention:
-    """One rank's attention weights. `qkv` is three matrices, or one that holds all three."""
+    """One rank's attention weights. `qkv` is those of the three matrices that it has, or one that holds them all."""
 
     norm: Norm | None
     qkv: Sequence[Linear]
     out: Linear
-    head_norms: tuple[Norm, Norm] | None = None
+    head_norms: Sequence[Norm] = ()
+    """Of the queries, and of any keys."""
     packed_by_head: bool = False
     """Whether the one matrix has each head's query, key and value together, as BLOOM's checkpoints do."""
 
-    def project(self, x: Floats, head_dim: int) -> tuple[Floats, Floats, Floats]:
-        """Return this rank's queries, keys and values."""
+    def project(self, x: Floats, widths: Sequence[int]) -> list[Floats]:
+        """Return this rank's queries, and any keys and values, each as [tokens, heads, its width in `widths`]."""
         normed = self.norm(x) if self.norm else x
         parts = [linear(normed) for linear in self.qkv]
         if self.packed_by_head:
-            by_head = parts[0].reshape(len(x), -1, 3, head_dim)
-            parts = [by_head[:, :, part].reshape(len(x), -1) for part in range(3)]
-        elif len(parts) == 1:
-            # The output matrix takes one input for each query column. Keys and values share what is left.
-            queries, rest = np.hsplit(parts[0], [self.out.shape[1]])
-            parts = [queries, *np.hsplit(rest, 2)]
-        queries, keys, values = parts
-        if self.head_norms:
-            queries, keys = _per_head(self.head_norms[0], queries), _per_head(self.head_norms[1], keys)
-        return queries, keys, values
+            by_head = parts[0].reshape(len(x), -1, 3, widths[0])
+            parts = [by_head[:, :, part] for part in range(3)]
+        elif len(parts) < len(widths):
+            # The output matrix takes the result of each query head. Keys and values share what is left.
+            queries, rest = np.hsplit(parts[0], [self.out.shape[1] // widths[1] * widths[0]])
+            parts = [queries, *np.hsplit(rest, len(widths) - 1)]
+        return [part.reshape(len(x), -1, width) for part, width in zip(parts, widths, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -90,35 +70,83 @@ class Attention:
     """Of the queries and of the keys, in a family that has these in place of each rank's `head_norms`."""
     query_growth: Sequence[float] | None = None
     """As in `Traits`."""
+    projections: str = "qkv"
+    """As in `LayerShape`. With no K it attends to an earlier layer's history, and with no V its keys' matrix serves."""
+    values_epsilon: float | None = None
+    """Of an RMS norm of each head's values, if there is one."""
+    is_gated: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        layer: int,
+        ranks: Sequence[RankAttention],
+        norms_across_heads: Sequence[NormAcrossRanks],
+        slopes: Floats | None = None,
+    ) -> "Attention":
+        """Return a layer's attention, with these weights and everything else as the recipe has it."""
+        shape, family = recipe.shapes[layer], recipe.family
+        return cls(
+            ranks,
+            shape.head_dim,
+            *recipe.views[layer],
+            scale=recipe.scales.scores,
+            slopes=slopes,
+            cap=recipe.score_cap,
+            norms_across_heads=norms_across_heads,
+            query_growth=recipe.query_growth,
+            projections=shape.projections,
+            values_epsilon=recipe.epsilon if family.norms_values else None,
+            is_gated=family.gates_attention,
+        )
 
     def __call__(self, x: Floats, tokens: Tokens, history: History) -> Floats:
-        context = self._attend(*self._project(x, tokens), tokens, history)
+        queries, gates = self._project(x, tokens, history)
+        context = self._attend(queries, *history.keys_and_values, tokens)
+        if self.is_gated:
+            context *= np.exp(-np.logaddexp(0, -gates.reshape(context.shape)))
         width = context.shape[1] // len(self.ranks)
         return total(rank.out(context[:, at * width : (at + 1) * width]) for at, rank in enumerate(self.ranks))
 
-    def _project(self, x: Floats, tokens: Tokens) -> tuple[Floats, Floats, Floats]:
-        """Return every rank's queries, keys and values, each as [heads, tokens, head_dim]."""
-        projections = zip(*(rank.project(x, self.head_dim) for rank in self.ranks), strict=True)
-        queries, keys, values = (np.hstack(columns).reshape(len(x), -1, self.head_dim) for columns in projections)
-        if queries.shape[1] % keys.shape[1]:
-            raise NeuronLoaderError(
-                f"{self.ranks[0].out.weight.source.name} has {queries.shape[1]} query heads, "
-                f"which cannot be shared out among {keys.shape[1]} key/value heads.",
-                PREPARE_AGAIN,
-            )
+    def _project(self, x: Floats, tokens: Tokens, history: History) -> tuple[Floats, Floats]:
+        """Add any keys and values to `history`. Return the queries, [heads, tokens, head_dim], and any gates."""
+        by_rank = zip(*(self._of_rank(rank, x) for rank in self.ranks), strict=True)
+        gates, queries, *made = (np.concatenate(parts, axis=1) for parts in by_rank)
+        rotating = [queries, *made[:1]]
         if self.norms_across_heads:
-            queries, keys = self.norms_across_heads[0](queries), self.norms_across_heads[1](keys)
+            rotating = [norm(part) for norm, part in zip(self.norms_across_heads, rotating, strict=True)]
+        positions, queries = tokens.positions[tokens.cached :], rotating[0]
         if self.rotary:
-            self.rotary.turn(tokens.positions[tokens.cached :], queries, keys)
+            self.rotary.turn(positions, *rotating)
         if self.query_growth:
             rate, length = self.query_growth
-            queries *= 1 + rate * np.log1p(tokens.positions[tokens.cached :, None, None] // length)
+            queries *= 1 + rate * np.log1p(positions[:, None, None] // length)
         queries *= np.float32(self.scale or self.head_dim**-0.5)
-        return queries.swapaxes(0, 1), keys.swapaxes(0, 1), values.swapaxes(0, 1)
+        if made:
+            history.extend(rotating[1].swapaxes(0, 1), made[1].swapaxes(0, 1))
+        return queries.swapaxes(0, 1), gates
 
-    def _attend(self, queries: Floats, keys: Floats, values: Floats, tokens: Tokens, history: History) -> Floats:
+    def _of_rank(self, rank: RankAttention, x: Floats) -> list[Floats]:
+        """Return one rank's gates, which may be empty, its queries, and any keys and values, after their norms."""
+        size = self.head_dim
+        widths = [2 * size if self.is_gated and letter == "q" else size for letter in self.projections]
+        queries, *made = rank.project(x, widths)
+        parts = [queries[..., :size], *made[:1], *made[-1:]]
+        for index, norm in enumerate(rank.head_norms):
+            parts[index] = norm(parts[index])
+        if made and self.values_epsilon:
+            parts[2] = rms_norm(parts[2], np.ones(size, np.float32), self.values_epsilon)
+        return [queries[..., size:], *parts]
+
+    def _attend(self, queries: Floats, keys: Floats, values: Floats, tokens: Tokens) -> Floats:
         """Return [tokens, heads * head_dim]."""
-        keys, values = history.extend(keys, values)
+        if len(queries) % len(keys):
+            raise NeuronLoaderError(
+                f"{self.ranks[0].out.weight.source.name} has {len(queries)} query heads, "
+                f"which cannot be shared out among {len(keys)} key/value heads.",
+                PREPARE_AGAIN,
+            )
         heads, count, _ = queries.shape
         context = np.empty((count, heads, self.head_dim), np.float32)
         for start in range(0, count, QUERIES_AT_ONCE):
@@ -142,7 +170,3 @@ class Attention:
             visible &= distances < self.window
         seen = slice(int(visible.any(axis=0).argmax()), stop)
         return seen, np.where(visible[:, seen], np.float32(0), np.float32(-np.inf)), distances[:, seen]
-
-
-def _per_head(norm: Norm, x: Floats) -> Floats:
-    return norm(x.reshape(len(x), -1, norm.weight.shape[0])).reshape(x.shape)

@@ -1,17 +1,22 @@
 """Finds each part of the model in a checkpoint's own tensors, as one rank that is neither padded nor cut."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from neuron_loader.checkpoint.names import HEAD, Naming
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.families import llama
 from neuron_loader.families.family import Family
+from neuron_loader.families.layers import Recurrence
 from neuron_loader.plans.modules import Reader
 from neuron_loader.reference.attention import Attention, RankAttention
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.model import DecoderLayer, Model
 from neuron_loader.reference.parts import Embedding, Experts, Mixture, Mlp, Norm, NormAcrossRanks
+from neuron_loader.reference.per_layer import PerLayerBranch, PerLayerEmbedding
 from neuron_loader.reference.recipe import Recipe
+from neuron_loader.reference.recurrence import RankRecurrence, Recurrent
 from neuron_loader.reference.stored import Floats
 
 
@@ -42,22 +47,13 @@ class _Modules:
             [(self._norm(family.final_norm), Linear(head))],
             positions,
             [self._norm(family.embedding_norm)] if family.embedding_norm else [],
+            self._per_layer_embedding(),
         )
 
     def _layer(self, index: int) -> DecoderLayer:
         family, sizes, recipe = self._family, self._sizes, self._recipe
-        at = family.layer.format(index)
-        slopes = _alibi_slopes(sizes.heads) if family.alibi else None
-        attention = Attention(
-            [self._heads(at)],
-            sizes.head_dim,
-            *recipe.views[index],
-            recipe.scales.scores,
-            slopes,
-            recipe.score_cap,
-            [NormAcrossRanks([norm.weight], norm.epsilon) for norm in self._head_norms(at) if family.norms_span_heads],
-            recipe.query_growth,
-        )
+        at, shape = family.layer.format(index), sizes.shapes[index]
+        mixer = self._recurrent(at, shape.recurrence) if shape.recurrence else self._attention(at, index)
         mlp: Mlp | Mixture
         if index in sizes.dense_layers:
             mlp = self._mlp(at, llama.FAMILY, sizes.dense_mlp)
@@ -65,27 +61,66 @@ class _Modules:
             experts = [Experts([each], self._mlp(at, family, sizes.mlp, each)) for each in range(sizes.experts)]
             mlp = Mixture(self._linear(at + family.router, sizes.experts), experts, recipe.experts_per_token)
         else:
-            mlp = self._mlp(at, family, sizes.mlp)
+            mlp = self._mlp(at, family, shape.mlp)
         after = [[self._norm(at + name)] for name in family.branch_norms] or [[], []]
         before = family.attention_norm if family.parallel_branches else family.mlp_norm
         mlps = [(self._norm(at + before) if before else None, mlp)]
-        return DecoderLayer(attention, mlps, recipe.scales.branches, after[0], after[1], family.parallel_branches)
+        return DecoderLayer(
+            mixer,
+            mlps,
+            recipe.scales.branches,
+            after[0],
+            after[1],
+            family.parallel_branches,
+            self._per_layer_branches(at),
+            [self._reader.tensor(at + family.layer_scalar, 1)] if family.layer_scalar else [],
+        )
 
-    def _head_norms(self, at: str) -> list[Norm]:
-        sized = zip(self._family.head_norms, self._sizes.head_norm_sizes, strict=False)
-        return [self._norm(at + name, size) for name, size in sized]
-
-    def _heads(self, at: str) -> RankAttention:
-        family, sizes = self._family, self._sizes
-        widths = [count * sizes.head_dim for count in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+    def _attention(self, at: str, index: int) -> Attention:
+        family, sizes, shape = self._family, self._sizes, self._sizes.shapes[index]
+        widths = sizes.query_key_value_widths(index)
         outputs = [sum(widths)] if family.qkv_packing else widths
-        qkv = [self._linear(at + name, width) for name, width in zip(family.qkv, outputs, strict=True)]
-        out = self._linear(at + family.attention_out, sizes.hidden, widths[0])
-        norms = self._head_norms(at)
-        head_norms = (norms[0], norms[1]) if norms and not family.norms_span_heads else None
-        norm = self._norm(at + family.attention_norm) if family.attention_norm else None
-        by_head = family.qkv_packing == "by head"
-        return RankAttention(norm, qkv, out, head_norms, by_head)
+        qkv = [self._linear(at + name, width) for name, width in zip(family.qkv, outputs, strict=False)]
+        out = self._linear(at + family.attention_out, sizes.hidden, shape.heads * shape.head_dim)
+        sized = zip(family.head_norms, sizes.head_norm_sizes(index), strict=False)
+        norms = [self._norm(at + name, size) for name, size in sized]
+        across = [NormAcrossRanks([norm.weight], norm.epsilon) for norm in norms] if family.norms_span_heads else []
+        before = self._norm(at + family.attention_norm) if family.attention_norm else None
+        rank = RankAttention(before, qkv, out, [] if across else norms, family.qkv_packing == "by head")
+        return Attention.of(self._recipe, index, [rank], across, _alibi_slopes(sizes.heads) if family.alibi else None)
+
+    def _recurrent(self, at: str, sizes: Recurrence) -> Recurrent:
+        names, values = self._family.recurrent_modules, sizes.widths[2]
+        assert names
+        rank = RankRecurrence(
+            norm=self._norm(at + self._family.attention_norm),
+            qkv=self._linear(at + names.qkv, sum(sizes.widths)),
+            taps=self._reader.taps(at + names.convolution, sizes),
+            rates=[self._linear(at + name, sizes.heads) for name in (names.strength, names.decay)],
+            decay_bias=self._reader.tensor(at + names.decay_bias, sizes.heads),
+            decay_log_rate=self._reader.tensor(at + names.decay_log_rate, sizes.heads),
+            head_norm=replace(self._norm(at + names.norm, sizes.value_size), offset=0.0),
+            gate=self._linear(at + names.gate, values),
+            out=self._linear(at + names.out, self._sizes.hidden, values),
+            key_size=sizes.key_size,
+        )
+        return Recurrent([rank])
+
+    def _per_layer_embedding(self) -> PerLayerEmbedding | None:
+        sizes, names = self._sizes, self._family.per_layer_inputs
+        if not (names and sizes.per_layer_width):
+            return None
+        width = sizes.layers * sizes.per_layer_width
+        table = self._reader.tensor(f"{names.embedding}.weight", sizes.config[names.rows_field], width)
+        projection = self._linear(names.projection, width), self._norm(names.projection_norm, sizes.per_layer_width)
+        return PerLayerEmbedding(Embedding([table], width), [projection])
+
+    def _per_layer_branches(self, at: str) -> list[PerLayerBranch]:
+        names, width = self._family.per_layer_inputs, self._sizes.per_layer_width
+        if not (names and width):
+            return []
+        gate, out = self._linear(at + names.gate, width), self._linear(at + names.out, self._sizes.hidden, width)
+        return [PerLayerBranch(gate, self._recipe.activation, out, self._norm(at + names.out_norm))]
 
     def _mlp(self, at: str, names: Family, width: int, expert: int = 0) -> Mlp:
         ins = [

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neuron_loader.checkpoint.types import SourceTensor
 from neuron_loader.errors import InputError
 from neuron_loader.events import Event, Progress
-from neuron_loader.reference.attention import Attention, History
+from neuron_loader.reference.history import History
 from neuron_loader.reference.linear import Linear
-from neuron_loader.reference.parts import Embedding, Norm, soft_capped, total
+from neuron_loader.reference.parts import Embedding, Norm, mean, soft_capped, total
+from neuron_loader.reference.per_layer import PerLayerBranch, PerLayerEmbedding
 from neuron_loader.reference.recipe import Recipe
-from neuron_loader.reference.stored import Floats
+from neuron_loader.reference.stored import Floats, read_vector
 from neuron_loader.reference.tokens import Tokens
 
 TOKENS_AT_ONCE = 1024
@@ -28,9 +30,9 @@ class Cache:
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Attention and then an MLP, each added to the residual stream."""
+    """Attention or a recurrence, and then an MLP, each added to the residual stream."""
 
-    attention: Attention
+    attention: Callable[[Floats, Tokens, History], Floats]
     mlps: Sequence[tuple[Norm | None, Callable[[Floats], Floats]]]
     """For each rank, its copy of the norm, if there is one, and its share of the MLP."""
     branch_scale: float = 1.0
@@ -39,18 +41,24 @@ class DecoderLayer:
     after_mlp: Sequence[Norm] = ()
     is_parallel: bool = False
     """Whether the MLP gets the stream as it was before attention."""
+    own_embedding: Sequence[PerLayerBranch] = ()
+    """This and the next have each rank's copy, in a model that has them."""
+    scalars: Sequence[SourceTensor] = ()
 
-    def add_to(self, x: Floats, tokens: Tokens, history: History) -> None:
+    def add_to(self, x: Floats, tokens: Tokens, history: History, own_embedding: Floats) -> None:
         """Add the layer's results to the residual stream `x`."""
         for_mlp = x.copy() if self.is_parallel else x
         x += self.branch_scale * _normed(self.attention(x, tokens, history), self.after_attention)
         shares = (mlp(norm(for_mlp) if norm else for_mlp) for norm, mlp in self.mlps)
         x += self.branch_scale * _normed(total(shares), self.after_mlp)
+        if self.own_embedding:
+            x += mean(self.own_embedding, lambda branch: branch(x, own_embedding))
+        if self.scalars:
+            x *= mean(self.scalars, lambda scalar: read_vector(scalar).copy())
 
 
 def _normed(x: Floats, copies: Sequence[Norm]) -> Floats:
-    """Return the mean over the ranks' copies, so that an error in any of them shows."""
-    return total(norm(x) for norm in copies) / np.float32(len(copies)) if copies else x
+    return mean(copies, lambda norm: norm(x)) if copies else x
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ class Model:
     """For each rank, its copy of the final norm and its share of the vocabulary."""
     positions: Embedding | None = None
     embedding_norms: Sequence[Norm] = ()
+    per_layer: PerLayerEmbedding | None = None
 
     def new_cache(self) -> Cache:
         """Start an empty sequence."""
@@ -95,7 +104,7 @@ class Model:
     def states(
         self, tokens: Tokens, histories: Sequence[History] = (), progress: Progress | None = None, stage: str = ""
     ) -> Floats:
-        """Return what the last layer gives for each token. With no `histories`, no layer's keys and values are kept."""
+        """Return what the last layer gives for each token. With no `histories`, only what layers share is kept."""
         if (strays := tokens.ids[(tokens.ids < 0) | (tokens.ids >= self.recipe.vocab)]).size:
             raise InputError(
                 f"Token {strays[0]} is outside the model's vocabulary of {self.recipe.vocab}.",
@@ -104,8 +113,12 @@ class Model:
         x = _normed(self.tokens(tokens.ids) * self.recipe.scales.embedding, self.embedding_norms)
         if self.positions:
             x += self.positions(tokens.positions[tokens.cached :] + self.recipe.family.unused_positions)
-        for index, layer in enumerate(self.layers):
-            layer.add_to(x, tokens, histories[index] if histories else History())
+        own = self.per_layer(tokens.ids, x) if self.per_layer else np.empty((len(x), len(self.layers), 0), np.float32)
+        lenders = {shape.keys_from for shape in self.recipe.shapes}
+        kept = dict(enumerate(histories)) or {index: History() for index in lenders if index is not None}
+        for index, (layer, shape) in enumerate(zip(self.layers, self.recipe.shapes, strict=True)):
+            history = kept.get(index if shape.keys_from is None else shape.keys_from)
+            layer.add_to(x, tokens, history or History(), own[:, index])
             if progress:
                 progress(Event("progress", stage, index + 1, len(self.layers), unit="layers"))
         return x

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.stored import Floats, read_vector, take_rows
 
 Integers = NDArray[np.int64]
+_Copy = TypeVar("_Copy")
 
 
 def total(parts: Iterable[Floats]) -> Floats:
@@ -22,6 +24,11 @@ def total(parts: Iterable[Floats]) -> Floats:
     for term in terms:
         result += term
     return result
+
+
+def mean(copies: Sequence[_Copy], use: Callable[[_Copy], Floats]) -> Floats:
+    """Return the mean of what each rank makes with its own copy of a weight, so that an error in any of them shows."""
+    return total(map(use, copies)) / np.float32(len(copies))
 
 
 def soft_capped(x: Floats, cap: float | None) -> Floats:

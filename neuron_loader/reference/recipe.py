@@ -10,6 +10,7 @@ from neuron_loader.families import granite
 from neuron_loader.families.config import QUERY_GROWTH, Architecture
 from neuron_loader.families.family import Family, Multipliers
 from neuron_loader.families.features import EXACT_UP_TO, Honoured, unhonoured
+from neuron_loader.families.layers import LayerShape
 from neuron_loader.families.traits import Traits
 from neuron_loader.reference.arithmetic import gelu_tanh, relu, silu
 from neuron_loader.reference.rotary import Rotary
@@ -17,7 +18,7 @@ from neuron_loader.reference.stored import Floats
 from neuron_loader.store.formats.manifest import Folder
 
 _HONOURED: Honoured = {
-    "rope_scaling": ("llama3", "linear", "yarn", "longrope"),
+    "rope_scaling": ("llama3", "linear", "yarn", "longrope", "proportional"),
     **dict.fromkeys(("partial_rotary_factor", QUERY_GROWTH)),
     **dict.fromkeys(("hidden_act", "activation_function", "layer_norm_epsilon", "head_dim", "sliding_window")),
     **dict.fromkeys(("attention_bias", "mlp_bias", "mlp_only_layers", "decoder_sparse_step")),
@@ -39,6 +40,8 @@ class Recipe:
     activation: Callable[[Floats], Floats]
     views: Sequence[tuple[Rotary | None, int | None]]
     """For each layer, its rotary embedding and its window, either of which it may lack."""
+    shapes: Sequence[LayerShape]
+    per_layer_width: int
     experts_per_token: int
     dense_layers: Container[int]
     scales: Multipliers
@@ -68,9 +71,9 @@ class Recipe:
         traits = Traits.of(config)
         if traits.activation not in _ACTIVATIONS:
             raise _beyond(name, f"the activation {traits.activation}")
-        family, views = traits.family, map(traits.view_of, range(shape.layers))
+        rotaries = {rope: Rotary.of(rope) for rope in traits.ropes if rope}
         return cls(
-            family=family,
+            family=traits.family,
             hidden=shape.hidden,
             head_dim=shape.head_dim,
             layers=shape.layers,
@@ -78,11 +81,16 @@ class Recipe:
             max_positions=min(limits),
             epsilon=traits.epsilon,
             activation=_ACTIVATIONS[traits.activation],
-            views=[(Rotary.of(rope) if rope else None, window) for rope, window in views],
+            views=[
+                (rotaries[rope] if rope else None, layer.window)
+                for rope, layer in zip(traits.ropes, shape.shapes, strict=True)
+            ],
+            shapes=shape.shapes,
+            per_layer_width=shape.per_layer_width,
             experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
             dense_layers=shape.dense_layers,
             scales=traits.scales,
-            norm_offset=family.norm_offset,
+            norm_offset=traits.norm_offset,
             score_cap=traits.score_cap,
             logit_cap=traits.logit_cap,
             query_growth=traits.query_growth,

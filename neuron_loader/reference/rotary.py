@@ -24,6 +24,7 @@ class Rotary:
         """Work out the frequencies and the gain."""
         exponents = np.arange(0, rope.width, 2, dtype=np.float32) / rope.width
         frequencies = np.asarray(1 / np.float32(rope.theta) ** exponents, np.float32)
+        frequencies[int(rope.proportion * len(frequencies)) :] = 0
         return cls(_scaled(frequencies, rope), rope.gain or _gain(rope), rope.in_pairs)
 
     def turn(self, positions: Integers, *arrays: Floats) -> None:

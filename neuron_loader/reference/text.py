@@ -45,7 +45,8 @@ _ENDS = {
 }
 _CLASS_OF_FAMILY = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "phi3"), "LlamaTokenizer"),
-    "gemma3_text": "GemmaTokenizer",
+    **dict.fromkeys(("gemma2", "gemma3_text"), "GemmaTokenizer"),
+    "cohere2": "CohereTokenizer",
 }
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}

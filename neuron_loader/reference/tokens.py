@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -60,6 +60,13 @@ class Tokens:
     def cached(self) -> int:
         """How many tokens came before `ids`."""
         return len(self.positions) - len(self.ids)
+
+    def unbranched_runs(self) -> list[slice]:
+        """Cut `ids` into runs in which each token follows the last, and only the last may have several successors."""
+        positions = self.positions[self.cached :]
+        branches = positions[1:][np.diff(positions) != 1]
+        cuts = {0, *np.flatnonzero(np.isin(positions, branches)).tolist(), len(positions)}
+        return [slice(*ends) for ends in pairwise(sorted(cuts))]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import Progress
+from neuron_loader.families.disguise import own_config
 from neuron_loader.io.source import ByteSource
 from neuron_loader.store.cache.entries import Entry, list_entries
 from neuron_loader.store.formats.manifest import CONFIG, GRAPHS, PREPARE_AGAIN, Folder, Origin, checksum, reading
@@ -43,7 +44,8 @@ def open_in_place(path: str | os.PathLike[str], progress: Progress | None) -> It
     config = remote.files[CONFIG].read(0, remote.files[CONFIG].size)
     if checksum(config) != remote.manifest.files[CONFIG].checksum:
         raise NeuronLoaderError(f"{remote.url}/{CONFIG} has changed since the folder was prepared.", PREPARE_AGAIN)
-    folder = Folder(_NOWHERE, remote.manifest, json.loads(config), Origin(remote.url, remote.files.__getitem__))
+    origin = Origin(remote.url, remote.files.__getitem__)
+    folder = Folder(_NOWHERE, remote.manifest, own_config(json.loads(config)), origin)
     yield Opened(folder, _sets(remote.entries()))
 
 

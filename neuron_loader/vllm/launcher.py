@@ -198,7 +198,7 @@ def _plan_for_library(
     """Complete the launch, having worked out from headers what vLLM will ask of the plugin."""
     layout = str(request.options["layout"])
     adapter = BACKENDS[layout].vllm
-    refusals.refuse_config_overrides(launch.given)
+    _take_config_overrides(launch, request)
     adapter.refuse_misspelt(launch.overrides)
     implied = adapter.implied_options(launch.given, launch.environ)
     request.implied = cast(Options, implied | {"neuron_config": _keywords(implied) | launch.overrides})
@@ -235,6 +235,15 @@ def _plan_for_library(
     launch.add_neuron_needs()
     _settle_prefix_caching(launch, request, progress)
     launch.environ[plugin_options.VARIABLE] = json.dumps(request.for_plugin())
+
+
+def _take_config_overrides(launch: Launch, request: ServeRequest) -> None:
+    """Make vLLM's overrides of RoPE our own option. The prepared folder's config then tells vLLM of them."""
+    if theirs := plugin_options.overrides_in(launch.given).get("hf_overrides"):
+        if request.options.setdefault("hf_overrides", theirs) != theirs:
+            raise InputError("The model's RoPE is overridden both before `--` and after it.", "Give it once.")
+        for name in plugin_options.CONFIG_OVERRIDES:
+            launch.drop(f"--{name.replace('_', '-')}", takes_value=True)
 
 
 def _follow_folder(launch: Launch, request: ServeRequest, folder: Folder) -> None:

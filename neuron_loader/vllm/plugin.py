@@ -20,8 +20,6 @@ from neuron_loader.host.vllm_eras import LOADERS
 
 OFF_SWITCH = "NEURON_LOADER_DISABLE"
 STOCK_LOAD = "vLLM's own loader will run, and may run out of memory."
-CONFIG_OVERRIDES = ("hf_overrides", "rope_scaling", "rope_theta")
-"""vLLM's arguments that change its copy of config.json."""
 
 # Under vLLM's own logger, to share its handler, format and level.
 logger = logging.getLogger("vllm.neuron_loader")

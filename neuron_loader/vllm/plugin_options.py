@@ -1,7 +1,9 @@
 """Reads NEURON_LOADER_OPTIONS: our options that vLLM has no flag for, as JSON that all its processes inherit."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from neuron_loader.errors import InputError
@@ -10,6 +12,33 @@ from neuron_loader.host.vllm_eras import numbered
 from neuron_loader.options.table import MODEL_OPTIONS, PLUGIN_OPTIONS, checked
 
 VARIABLE = "NEURON_LOADER_OPTIONS"
+CONFIG_OVERRIDES = ("hf_overrides", "rope_scaling", "rope_theta")
+"""vLLM's arguments that change its copy of config.json. It does not pass them on to the Neuron libraries."""
+
+_from_vllm: ContextVar[Mapping[str, Any] | None] = ContextVar("from_vllm", default=None)
+
+
+def overrides_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return our option for those of `CONFIG_OVERRIDES` that vLLM was given, as values or as they were typed."""
+    fields = checked({"hf_overrides": arguments.get("hf_overrides") or {}})["hf_overrides"]
+    for name in CONFIG_OVERRIDES[1:]:
+        try:
+            value = json.loads(given) if isinstance(given := arguments.get(name), str) else given
+        except ValueError as error:
+            raise InputError(f"--{name.replace('_', '-')} is not JSON: {error}.", "Correct it.") from None
+        if value:
+            fields[name] = value
+    return {"hf_overrides": fields} if fields else {}
+
+
+@contextmanager
+def adding(options: Mapping[str, Any]) -> Iterator[None]:
+    """Have `read` add these options meanwhile, which vLLM knows and does not tell `load_weights`."""
+    token = _from_vllm.set(options)
+    try:
+        yield
+    finally:
+        _from_vllm.reset(token)
 
 
 def read(environ: Mapping[str, str], given: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -23,7 +52,7 @@ def read(environ: Mapping[str, str], given: Mapping[str, Any] | None = None) -> 
         raise InputError(f"{VARIABLE} is not an object.", example)
     if unknown := sorted(set(extras) - set(PLUGIN_OPTIONS)):
         raise InputError(f"{VARIABLE} has no option {', '.join(unknown)}.", f"It takes {', '.join(PLUGIN_OPTIONS)}.")
-    extras = checked({**extras, **(given or {})})
+    extras = checked({**extras, **(_from_vllm.get() or {}), **(given or {})})
     if extras.get("for_vllm") == "none":
         raise InputError("--for-vllm none makes no sense when serving with vLLM.", "Leave it out.")
     # Looked up now, so that a mistake in one stops the start whoever loads the model.

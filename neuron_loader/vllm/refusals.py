@@ -8,23 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends import BACKENDS
+from neuron_loader.backends.nxdi.options import PARTS_OF_A_PAGED_SEQUENCE
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.names import is_multimodal
 from neuron_loader.errors import InputError, MiscomputedError, NeuronLoaderError, UnworkableError
 from neuron_loader.io.schemes import is_url
 from neuron_loader.store.formats.manifest import is_prepared
-from neuron_loader.vllm.plugin import CONFIG_OVERRIDES, OFF_SWITCH, STOCK_LOAD
+from neuron_loader.vllm.plugin import OFF_SWITCH, STOCK_LOAD
 from neuron_loader.vllm.plugin_options import lost_on_stock
-
-
-def refuse_config_overrides(given: Mapping[str, Any]) -> None:
-    """Refuse vLLM's ways of changing config.json. They reach vLLM's own copy of it, and never the Neuron library."""
-    for name in CONFIG_OVERRIDES:
-        if given.get(name) not in (None, {}, "{}"):
-            raise InputError(
-                f"--{name.replace('_', '-')} would not reach the model: the Neuron libraries read config.json itself.",
-                "Put those values in the config.json of a copy of the checkpoint, and serve that copy.",
-            )
 
 
 def refuse_remote_code(model: str, config: Mapping[str, Any]) -> None:
@@ -49,12 +40,11 @@ def refuse_images(model: str, config: Any) -> None:
 
 def cache_blocks(max_model_len: int, block_size: int, max_num_seqs: int) -> int:
     """Return how many blocks a paged KV cache on the device has. Left alone, vLLM would hand out more."""
-    # NxD Inference cuts a sequence's blocks into 128 parts, and fails to compile a shorter one.
-    if max_model_len % block_size or max_model_len < 128:
-        usable = max(max_model_len // block_size, math.ceil(128 / block_size)) * block_size
+    if max_model_len % block_size or max_model_len < PARTS_OF_A_PAGED_SEQUENCE:
+        usable = max(max_model_len // block_size, math.ceil(PARTS_OF_A_PAGED_SEQUENCE / block_size)) * block_size
         raise InputError(
             f"With prefix caching, --block-size {block_size} must divide --max-model-len {max_model_len}, which must "
-            "be at least 128.",
+            f"be at least {PARTS_OF_A_PAGED_SEQUENCE}.",
             f"Give --max-model-len {usable}.",
         )
     return max_model_len // block_size * max_num_seqs

@@ -12,8 +12,9 @@ import wrapt
 from neuron_loader.backends.vllm_adapter import Capabilities
 from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.io.schemes import is_url
-from neuron_loader.vllm import engine_v0, engine_v1, refusals, takeover, validation
-from neuron_loader.vllm.plugin import CONFIG_OVERRIDES, log_progress, logger
+from neuron_loader.vllm import engine_v0, engine_v1, plugin_options, refusals, takeover, validation
+from neuron_loader.vllm.plugin import log_progress, logger
+from neuron_loader.vllm.plugin_options import CONFIG_OVERRIDES
 
 _OVERRIDES_ATTRIBUTE = "neuron_loader_overrides"
 _configs: list[Any] = []
@@ -29,7 +30,9 @@ def watch_engine_arguments(module: ModuleType) -> None:
         return method(*args, **kwargs)
 
     def annotate_config(method: Callable[..., Any], arguments: Any, args: Any, kwargs: Any) -> Any:
-        overrides = {name: True for name in CONFIG_OVERRIDES if getattr(arguments, name, None)}
+        given = {name: getattr(arguments, name, None) for name in CONFIG_OVERRIDES}
+        # A function is refused when the model loads, and might not survive being sent to another process.
+        overrides = {name: "a function" if callable(value) else copy.deepcopy(value) for name, value in given.items()}
         config = method(*args, **kwargs)
         setattr(config.scheduler_config, _OVERRIDES_ATTRIBUTE, overrides)
         validation.open_channel(config.scheduler_config)
@@ -128,10 +131,10 @@ def watch_loading(module: ModuleType) -> None:
         config = runner.model_config
         # Releases that load plugins too late for us to see their arguments keep the overrides in the config.
         overrides = {name: getattr(config, name, None) for name in CONFIG_OVERRIDES}
-        refusals.refuse_config_overrides(getattr(runner.scheduler_config, _OVERRIDES_ATTRIBUTE, overrides))
+        options = plugin_options.overrides_in(getattr(runner.scheduler_config, _OVERRIDES_ATTRIBUTE, overrides))
         if config.trust_remote_code:
             refusals.refuse_remote_code(config.model, config.hf_config.to_dict())
-        with takeover.serving_with_tokenizer(config.tokenizer):
+        with takeover.serving_with_tokenizer(config.tokenizer), plugin_options.adding(options):
             result = method(*args, **kwargs)
         if loaded := takeover.how_loaded(runner.model):
             _correct_runner(runner, loaded)

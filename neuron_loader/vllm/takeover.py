@@ -262,7 +262,7 @@ def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any],
         run = functools.partial(prepare, source, revision=revision, progress=progress, **in_groups(extras, "host"))
         if in_groups(extras, "source") or extras.get("cached_only"):
             folder = open_folder(run(compile="skip", **options).path)
-            if in_groups(extras, "source").keys() - {"draft"} and extras.get("adapter") != NO_ADAPTER:
+            if in_groups(extras, "source").keys() - {"draft", "hf_overrides"} and extras.get("adapter") != NO_ADAPTER:
                 _require_same_tokenizer(model, revision, config, folder)
             if extras.get("cached_only"):  # the graphs in the cache may be ones that sample on the device
                 options = _options(loader, arguments, extras, folder)

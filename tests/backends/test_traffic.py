@@ -51,7 +51,7 @@ def load(folder, layout):
     return neuron_loader.load(folder)
 
 
-def play(folder, layout, requests):
+def play(folder, layout, requests, leaves_out=False):
     """Load the folder, and call it as that library's loader in vLLM does."""
     import torch
 
@@ -73,7 +73,7 @@ def play(folder, layout, requests):
         return (output[:, -1] if output.is_floating_point() else output)[order.argsort()].tolist()
 
     is_paged = getattr(model.neuron_config, "is_prefix_caching", False)
-    return traffic.play(requests, step, SLOTS, prompts_per_step=1 if is_paged else None)
+    return traffic.play(requests, step, SLOTS, 1 if is_paged else None, leaves_out)
 
 
 def _blocks(positions, slots):

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from neuron_loader.backends import make_plan
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.checkpoint.types import SourceTensor, row_major
-from neuron_loader.families import FAMILIES
 from neuron_loader.options.settings import Settings
 from neuron_loader.plans.matrix import (
     Block,
@@ -23,6 +22,7 @@ from neuron_loader.plans.matrix import (
     fuse,
     fuse_transposed,
 )
+from neuron_loader.plans.modules import Reader
 from neuron_loader.plans.outputs import Output, Plan, require_valid
 from tests.support.checkpoints import CONFIG, save, weights
 
@@ -87,7 +87,13 @@ def test_a_name_is_written_once():
 
 @pytest.mark.parametrize("layout", ["tnx", "nxdi"])
 def test_a_back_end_that_forgets_a_module_is_stopped(layout, tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", replace(FAMILIES["llama"], head_norms=("input_layernorm",) * 2 + ("extra",)))
+    take_layer = Reader.layer
+
+    def with_one_more(reader, index):
+        reader.norm("layers.0.extra")
+        return take_layer(reader, index)
+
+    monkeypatch.setattr(Reader, "layer", with_one_more)
     config = {**CONFIG, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
     tensors = weights(config) | {"model.layers.0.extra.weight": weights(config)["model.norm.weight"]}
     with pytest.raises(PlanError, match=r"32 of the 32 elements of tensor model\.layers\.0\.extra"):

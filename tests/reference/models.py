@@ -53,8 +53,8 @@ def random_checkpoint(path, family, dtype="float32", **fields):
             weight.data.normal_(0, weight.shape[1] ** -0.5, generator=generator)
         else:
             weight.data.normal_(name.endswith("weight"), 0.2, generator=generator)
-            if family.startswith("gemma"):  # its norms add 1, and NxDI 0.9 keeps that sum in bfloat16
-                weight.data = weight.data.bfloat16().float() - 1
+            if family.startswith("gemma"):  # its norms add 1
+                weight.data -= 1
     model.to(getattr(torch, dtype)).save_pretrained(path)
     return model.eval()
 
@@ -87,7 +87,7 @@ def logits_of(model, token_ids):
     import torch
 
     with torch.no_grad():
-        return model(torch.tensor([token_ids])).logits[0].numpy()
+        return model(torch.tensor([token_ids])).logits[0].float().numpy()
 
 
 def greedy(model, token_ids, count):

@@ -97,6 +97,7 @@ def suggested(error):
 
 NEEDED = {
     "granitemoehybrid": {"num_local_experts": 0, "position_embedding_type": "rope", "layer_types": ["attention"]},
+    "qwen3_5_text": {"partial_rotary_factor": 1},
     "ministral3": {"rope_parameters": {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16}},
 }
 """Fields without which a family's config is refused."""

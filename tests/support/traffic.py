@@ -36,11 +36,12 @@ def schedule(seed, vocab, max_model_len, longest_continuation=5):
     return requests
 
 
-def play(requests, step, slots, prompts_per_step=None):
+def play(requests, step, slots, prompts_per_step=None, leaves_out=False):
     """Return each request's answers: one for its prompt, and one for each token after it.
 
     `step(input_ids, positions, slots)` takes a list for each row, padded with zeros as vLLM pads them, and returns an
-    answer for each. A step holds either new prompts, or one token of every running request.
+    answer for each. A step holds either new prompts, or one token of every running request. If it
+    `leaves_out` some of those, they wait in their slots.
     """
     answers, running = [[] for _ in requests], {}  # the index of a request, by its slot
     waiting, free, now = list(range(len(requests))), list(range(slots)), 0
@@ -49,7 +50,7 @@ def play(requests, step, slots, prompts_per_step=None):
         batch = {free.pop(): index for index in arrived[: len(free)]}
         del waiting[: len(batch)]
         running |= batch
-        batch = batch or dict(running)
+        batch = batch or {slot: index for slot, index in running.items() if not leaves_out or (slot + now) % 3}
         if batch:
             rows = [_next_inputs(requests[index], len(answers[index])) for index in batch.values()]
             input_ids, positions = (_padded(column) for column in zip(*rows, strict=True))

@@ -170,13 +170,32 @@ def test_listening_on_loopback_is_announced(install, model):
     assert any("Only this machine" in event.message for event in events)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
 @pytest.mark.parametrize(
-    "typed", [["--hf-overrides", '{"rope_theta": 1}'], ['--rope_scaling={"rope_type": "yarn"}'], ["--rope-theta=5e5"]]
+    "typed",
+    [
+        ["--hf-overrides", json.dumps({"text_config": {"rope_parameters": YARN | {"rope_theta": 7e5}}})],
+        [f"--rope_scaling={json.dumps(YARN)}", "--rope-theta=7e5"],
+    ],
 )
-def test_overrides_that_would_never_reach_the_model_are_refused(install, model, typed):
+def test_overrides_of_rope_go_into_the_folder_that_is_served(install, model, typed):
     install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
-    with pytest.raises(InputError, match="would not reach the model"):
-        launch(*typed, model=model)
+    planned = launch(*typed, model=model)
+    config = json.loads(Path(planned.model, "config.json").read_text())
+    assert (config["rope_scaling"], config["rope_theta"]) == (YARN, 7e5)
+    assert not {"hf_overrides", "rope_scaling", "rope_theta"} & vllm_sees(planned).keys()
+    assert neuron_loader.verify(planned.model, model).ok
+    assert launch(*typed, model=planned.model).model == planned.model
+    with pytest.raises(MismatchError, match=r"(?s)not prepared with these overrides.*--hf-overrides .*rope_theta"):
+        launch("--rope-theta=9", model=planned.model)
+
+
+def test_any_other_override_is_refused(install, model):
+    install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
+    with pytest.raises(InputError, match="has hidden_act"):
+        launch("--hf-overrides", '{"hidden_act": "gelu"}', model=model)
 
 
 def test_a_model_s_own_code_is_never_passed_off_as_run(install, model):

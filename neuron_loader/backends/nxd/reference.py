@@ -1,17 +1,17 @@
 """Finds each part of the model in NxD's rank files, where one file holds a rank of every layer."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from neuron_loader.backends.nxd.weights import heads_at, later_norms
+from neuron_loader.backends.nxd.weights import PER_LAYER, RECURRENT, SCALAR, heads_at, later_norms
 from neuron_loader.errors import UnsupportedError
-from neuron_loader.families.config import Architecture
-from neuron_loader.plans.heads import Heads
 from neuron_loader.reference.attention import Attention, RankAttention
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.model import DecoderLayer, Model
 from neuron_loader.reference.parts import Embedding, Experts, Mixture, Mlp, Norm, NormAcrossRanks
+from neuron_loader.reference.per_layer import PerLayerBranch, PerLayerEmbedding
 from neuron_loader.reference.recipe import Recipe
+from neuron_loader.reference.recurrence import RankRecurrence, Recurrent
 from neuron_loader.reference.stored import Tensors, item
 from neuron_loader.store.formats.manifest import Folder
 
@@ -35,9 +35,9 @@ def assemble(folder: Folder, weights: str, recipe: Recipe, transposed: Collectio
     # Only an embedding that is cut by vocabulary needs to know its rank.
     cut_by_row = ranks[0].tensors.find("embed_tokens.rank_util.rank") is not None
     tokens = Embedding([rank.tensors.get("embed_tokens.weight") for rank in ranks], recipe.hidden, cut_by_row)
-    order = heads_at(Architecture.of(folder.config), settings.tp)
-    layers = [_layer(ranks, index, recipe, order) for index in range(recipe.layers)]
-    return Model(recipe, tokens, layers, [(rank.norm("norm"), rank.linear("lm_head")) for rank in ranks])
+    layers = [_layer(ranks, index, recipe) for index in range(recipe.layers)]
+    heads = [(rank.norm("norm"), rank.linear("lm_head")) for rank in ranks]
+    return Model(recipe, tokens, layers, heads, per_layer=_per_layer(ranks, recipe) if recipe.per_layer_width else None)
 
 
 @dataclass(frozen=True)
@@ -66,45 +66,66 @@ class _Rank:
         return Linear(self.tensors.get(f"{name}.weight"), transposed, scale, bias)
 
 
-def _layer(ranks: list[_Rank], index: int, recipe: Recipe, order: Heads) -> DecoderLayer:
-    layer, family = f"layers.{index}", recipe.family
+def _layer(ranks: list[_Rank], index: int, recipe: Recipe) -> DecoderLayer:
+    layer, family, sizes = f"layers.{index}", recipe.family, recipe.shapes[index].recurrence
     mlp_norm, *branch_norms = later_norms(bool(family.branch_norms))
-    heads = [_heads(rank, layer) for rank in ranks]
-    across = _norms_across_heads(ranks, layer, order) if family.norms_span_heads else []
-    attention = Attention(
-        heads,
-        recipe.head_dim,
-        *recipe.views[index],
-        recipe.scales.scores,
-        None,
-        recipe.score_cap,
-        across,
-        recipe.query_growth,
+    mixer = (
+        Recurrent([_recurrence(rank, layer, sizes.key_size) for rank in ranks]) if sizes else _attention(ranks, index)
     )
     mlp = _mixture if recipe.experts_per_token and index not in recipe.dense_layers else _mlp
     before = "input_layernorm" if family.parallel_branches else family.mlp_norm and mlp_norm
     mlps = [(rank.norm(f"{layer}.{before}") if before else None, mlp(rank, f"{layer}.mlp")) for rank in ranks]
     after = [[rank.norm(f"{layer}.{name}") for rank in ranks] for name in branch_norms] or [[], []]
-    return DecoderLayer(attention, mlps, recipe.scales.branches, after[0], after[1], family.parallel_branches)
+    own = [_per_layer_branch(rank, f"{layer}.{PER_LAYER}") for rank in ranks] if recipe.per_layer_width else []
+    scalars = [rank.tensors.get(f"{layer}.{SCALAR}") for rank in ranks] if family.layer_scalar else []
+    return DecoderLayer(mixer, mlps, recipe.scales.branches, after[0], after[1], family.parallel_branches, own, scalars)
 
 
-def _norms_across_heads(ranks: list[_Rank], layer: str, order: Heads) -> list[NormAcrossRanks]:
-    names = (f"{layer}.self_attn.{letter}_layernorm.weight" for letter in "qk")
-    return [
-        NormAcrossRanks([rank.tensors.get(name) for rank in ranks], ranks[0].recipe.epsilon, heads.count(None))
-        for name, heads in zip(names, order, strict=True)
-    ]
+def _attention(ranks: list[_Rank], index: int) -> Attention:
+    recipe, layer = ranks[0].recipe, f"layers.{index}"
+    shape, across = recipe.shapes[index], []
+    if recipe.family.norms_span_heads:
+        for letter, order in zip("qk", heads_at(shape, len(ranks)), strict=True):
+            pieces = [rank.tensors.get(f"{layer}.self_attn.{letter}_layernorm.weight") for rank in ranks]
+            across.append(NormAcrossRanks(pieces, recipe.epsilon, order.count(None)))
+    return Attention.of(recipe, index, [_heads(rank, layer, shape.projections) for rank in ranks], across)
 
 
-def _heads(rank: _Rank, layer: str) -> RankAttention:
-    prefix = f"{layer}.self_attn"
-    names = ("Wqkv",) if rank.tensors.find(f"{prefix}.qkv_proj.Wqkv.weight") else ("q_proj", "k_proj", "v_proj")
+def _heads(rank: _Rank, layer: str, letters: str) -> RankAttention:
+    prefix, family = f"{layer}.self_attn", rank.recipe.family
+    names = ["Wqkv"] if rank.tensors.find(f"{prefix}.qkv_proj.Wqkv.weight") else [f"{it}_proj" for it in letters]
     qkv = [rank.linear(f"{prefix}.qkv_proj.{name}", "qkv") for name in names]
     out = rank.linear(f"{prefix}.o_proj.o_proj", "out", summed=True)
-    family, head_norms = rank.recipe.family, None
-    if family.head_norms and not family.norms_span_heads:
-        head_norms = rank.norm(f"{prefix}.q_layernorm"), rank.norm(f"{prefix}.k_layernorm")
+    normed = letters[:2] if family.head_norms and not family.norms_span_heads else ""
+    head_norms = [rank.norm(f"{prefix}.{letter}_layernorm") for letter in normed]
     return RankAttention(rank.norm(f"{layer}.input_layernorm") if family.attention_norm else None, qkv, out, head_norms)
+
+
+def _recurrence(rank: _Rank, layer: str, key_size: int) -> RankRecurrence:
+    prefix = f"{layer}.{RECURRENT}"
+    return RankRecurrence(
+        norm=rank.norm(f"{layer}.input_layernorm"),
+        qkv=rank.linear(f"{prefix}.in_proj_qkv"),
+        taps=rank.tensors.get(f"{prefix}.convolution.weight"),
+        rates=[rank.linear(f"{prefix}.rates")],
+        decay_bias=rank.tensors.get(f"{prefix}.decay.bias"),
+        decay_log_rate=rank.tensors.get(f"{prefix}.decay.log_rate"),
+        head_norm=replace(rank.norm(f"{prefix}.norm"), offset=0.0),
+        gate=rank.linear(f"{prefix}.in_proj_z"),
+        out=rank.linear(f"{prefix}.out_proj", summed=True),
+        key_size=key_size,
+    )
+
+
+def _per_layer(ranks: list[_Rank], recipe: Recipe) -> PerLayerEmbedding:
+    shards = [rank.tensors.get(f"{PER_LAYER}.embedding.weight") for rank in ranks]
+    projections = [(rank.linear(f"{PER_LAYER}.projection"), rank.norm(f"{PER_LAYER}.norm")) for rank in ranks]
+    return PerLayerEmbedding(Embedding(shards, recipe.layers * recipe.per_layer_width), projections)
+
+
+def _per_layer_branch(rank: _Rank, prefix: str) -> PerLayerBranch:
+    gate, out = rank.linear(f"{prefix}.gate"), rank.linear(f"{prefix}.out")
+    return PerLayerBranch(gate, rank.recipe.activation, out, rank.norm(f"{prefix}.norm"))
 
 
 def _mlp(rank: _Rank, prefix: str) -> Mlp:

@@ -4,15 +4,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from neuron_loader.families.config import Architecture
+from neuron_loader.families.layers import LayerShape
 from neuron_loader.options.settings import Settings
 from neuron_loader.plans import heads as arrange
-from neuron_loader.plans.heads import Heads
+from neuron_loader.plans.heads import HeadCounts, Heads
 from neuron_loader.plans.matrix import Matrix, Split, copied, cut_columns, cut_rows, fuse, fuse_transposed
 from neuron_loader.plans.modules import Layer, Module, Reader, cut_outputs
 from neuron_loader.plans.outputs import Output
 from neuron_loader.units import round_up
 
 RANK_FILE = "tp{rank}_sharded_checkpoint.safetensors"
+RECURRENT, PER_LAYER, SCALAR = "linear_attn", "per_layer", "layer_scalar"
+"""The names of the parts that only our own decoder has."""
 _PARTITIONS = 128  # of a NeuronCore's memory
 
 
@@ -79,7 +82,7 @@ def heads(model: Architecture, settings: Settings) -> Heads:
     return heads_at(model, settings.tp)
 
 
-def heads_at(model: Architecture, tp: int) -> Heads:
+def heads_at(model: HeadCounts, tp: int) -> Heads:
     """Return how attention heads are padded and repeated at a TP degree."""
     if tp % model.kv_heads == 0:
         return arrange.one_kv_head_a_rank(model, tp)
@@ -92,7 +95,6 @@ def heads_at(model: Architecture, tp: int) -> Heads:
 def decoder(
     reader: Reader,
     files: RankFiles,
-    heads: Heads,
     *,
     fused_qkv: bool,
     vocab_parallel: bool = False,
@@ -100,23 +102,23 @@ def decoder(
 ) -> Iterator[Output]:
     """Yield every weight of the model.
 
-    `told_their_rank` names the modules, in each layer, that hold the rank's number.
+    `told_their_rank` names the modules, in each layer that has attention, that hold the rank's number.
     """
-    for index in range(reader.model.layers):
-        yield from decoder_layer(files, index, reader.layer(index), heads, reader.model.head_dim, fused_qkv)
-        yield from (files.rank_number(f"layers.{index}.{module}") for module in told_their_rank)
+    for index, shape in enumerate(reader.model.shapes):
+        yield from decoder_layer(files, index, reader.layer(index), shape, fused_qkv)
+        if not shape.recurrence:
+            yield from (files.rank_number(f"layers.{index}.{module}") for module in told_their_rank)
     yield from files.norm("norm", reader.norm(reader.family.final_norm))
     yield from files.by_outputs("lm_head", [reader.head()])
     yield from embedding(files, Matrix.of(reader.embedding()), vocab_parallel)
 
 
-def decoder_layer(
-    files: RankFiles, index: int, layer: Layer, heads: Heads, head_dim: int, fused_qkv: bool
-) -> Iterator[Output]:
+def decoder_layer(files: RankFiles, index: int, layer: Layer, shape: LayerShape, fused_qkv: bool) -> Iterator[Output]:
     """Yield the weights of one decoder layer."""
     at = f"layers.{index}."
     yield from files.norm(f"{at}input_layernorm", layer.attention_norm)
-    yield from _attention(files, at, layer, heads, head_dim, fused_qkv)
+    if not shape.recurrence:
+        yield from _attention(files, at, layer, heads_at(shape, files.tp), shape.head_dim, fused_qkv)
     mlp_norm, *branch_norms = later_norms(bool(layer.branch_norms))
     for name, norm in ((mlp_norm, layer.mlp_norm), *zip(branch_norms, layer.branch_norms, strict=True)):
         yield from files.norm(at + name, norm)
@@ -147,7 +149,7 @@ def stored_name(source_name: str, fused: bool) -> str:
 
 def _attention(files: RankFiles, at: str, layer: Layer, heads: Heads, head_dim: int, fused: bool) -> Iterator[Output]:
     qkv, out = layer.attention_with(heads, head_dim)
-    groups = {"q": qkv} if fused else {letter: [module] for letter, module in zip("qkv", qkv, strict=True)}
+    groups = {"q": qkv} if fused else {letter: [module] for letter, module in zip("qkv", qkv, strict=False)}
     for letter, modules in groups.items():
         yield from files.by_outputs(stored_name(f"{at}self_attn.{letter}_proj", fused), modules, "qkv")
     yield from files.by_inputs(stored_name(f"{at}self_attn.o_proj", fused), out, "out")

@@ -9,13 +9,14 @@ from typing import Any
 from neuron_loader.backends.nxd.compile import in_graphs
 from neuron_loader.backends.nxd.signature import Signature, misfit
 from neuron_loader.backends.nxd.weights import RANK_FILE
-from neuron_loader.backends.nxdi import gemma3, speculation
+from neuron_loader.backends.nxdi import earlier, speculation
 from neuron_loader.backends.nxdi.decoder import options as decoder
-from neuron_loader.backends.nxdi.options import SUPPORTED, has_no_class, needs_own_decoder
+from neuron_loader.backends.nxdi.families import SUPPORTED, has_no_class
 from neuron_loader.backends.nxdi.patches import config_patches, unfit_for_attention_kernel
 from neuron_loader.backends.refusals import Case
 from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.errors import InputError, MismatchError, ToolchainError
+from neuron_loader.families.disguise import own_config
 from neuron_loader.options.settings import TORCH_DTYPES, Settings
 from neuron_loader.store.formats.manifest import WEIGHTS, Folder
 
@@ -26,6 +27,7 @@ _STORAGE_KEYWORDS = (
     "quantization_type",
     "quantization_dtype",
     "modules_to_not_convert",
+    earlier.NORMS_PLUS_ONE,
 )
 _EVERY_MODULE = ["fc", "layers.", "lm_head"]
 # Mixtral's layers declare this and never use it, so NxDI's own sharder leaves it out too.
@@ -73,7 +75,7 @@ def keywords_for(config: Mapping[str, Any], storage: Mapping[str, Any], settings
         keywords[DRAFT] = {"config": draft, "vocab_parallel": "vocab_parallel" in storage[DRAFT]}
     if any(map(unfit_for_attention_kernel, cases_in_graphs(config, settings))):
         keywords["attn_kernel_enabled"] = False
-    if needs_own_decoder(Case.of(config, settings)):
+    if has_no_class(config):
         keywords[decoder.KEYWORD] = decoder.REVISION
     return keywords | {
         "tp_degree": settings.tp,
@@ -98,10 +100,9 @@ def model_class(config: Mapping[str, Any]) -> Any:
 
 
 def _class_of(family: str) -> Any:
-    name = family.removesuffix("_text")
-    package = f"neuronx_distributed_inference.models.{name}"
+    package = f"neuronx_distributed_inference.models.{family}"
     try:
-        return getattr(import_module(f"{package}.modeling_{name}"), str(SUPPORTED[family].library_class))
+        return getattr(import_module(f"{package}.modeling_{family}"), str(SUPPORTED[family].library_class))
     except ImportError as error:
         if error.name != package or family != "mistral":
             raise ToolchainError(
@@ -113,9 +114,9 @@ def _class_of(family: str) -> Any:
 
 def build(config_folder: Path, keywords: dict[str, Any]) -> Any:
     """Return NxDI's model, which has read nothing but the config.json in `config_folder`."""
-    published = json.loads((config_folder / "config.json").read_bytes())
+    published = own_config(json.loads((config_folder / "config.json").read_bytes()))
     try:
-        return (_own_decoder if decoder.KEYWORD in keywords else _library_model)(config_folder, published, keywords)
+        return (_own_decoder if has_no_class(published) else _library_model)(config_folder, published, keywords)
     except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
         raise InputError(
             f"NxD Inference refuses these settings: {error}", "Change --neuron-config or the shape options."
@@ -126,8 +127,8 @@ def _own_decoder(config_folder: Path, published: dict[str, Any], keywords: dict[
     _class_of("llama")  # it builds on that, whose absence has a clear error
     from neuron_loader.backends.nxdi.decoder.model import application
 
-    own = {name: value for name, value in keywords.items() if name != decoder.KEYWORD}
-    return application(config_folder, published, own)
+    own = {name: value for name, value in keywords.items() if name not in (decoder.KEYWORD, earlier.NORMS_PLUS_ONE)}
+    return application(config_folder, published, own, **earlier.changed_traits(keywords))
 
 
 def _library_model(config_folder: Path, published: dict[str, Any], keywords: dict[str, Any]) -> Any:
@@ -140,8 +141,6 @@ def _library_model(config_folder: Path, published: dict[str, Any], keywords: dic
 
     own = {name: value for name, value in keywords.items() if name != DRAFT}
     config = cls.get_config_cls()(cls.get_neuron_config_cls()(**own), load_config=load_config)
-    if published["model_type"] == gemma3.FAMILY:
-        vars(config).update(gemma3.overruled(published))
     if DRAFT in keywords:
         config.fused_spec_config = _fused_with(cls, own, **keywords[DRAFT])
     return cls(str(config_folder), config)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from neuron_loader.backends.backend import IMPORTS, Backend, HostMemory, KvCache, Weights
 from neuron_loader.backends.nxd.patches import without_false_padding
 from neuron_loader.backends.nxd.weights import heads
-from neuron_loader.backends.nxdi import eight_bits, gemma3, kernels, options, speculation, weights
+from neuron_loader.backends.nxdi import earlier, eight_bits, kernels, options, speculation, weights
+from neuron_loader.backends.nxdi.decoder import sizes
 from neuron_loader.backends.nxdi.decoder.options import UNTRIED
-from neuron_loader.backends.nxdi.options import SUPPORTED
+from neuron_loader.backends.nxdi.families import SUPPORTED, has_no_class
 from neuron_loader.backends.nxdi.vllm import NxdiVllmAdapter
-from neuron_loader.backends.refusals import Case
 from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.compiling.toolchain import COMPILER, Oldest, Requirements
@@ -67,9 +67,13 @@ class Nxdi(Backend):
         traits = speculation.traits_of(draft)
         if cause := self.unsupported_reason(draft.config):
             raise UnsupportedError(f"--draft: {draft.name}: {cause}.", "Use another draft.")
-        if options.has_no_class(draft.config):
+        if has_no_class(draft.config):
             raise UnsupportedError(f"--draft: {self.library} has no class for {draft.name}.", "Use another draft.")
         return weights.served_config(self.library_config(draft.config)) | traits
+
+    def taken_as_stored(self, settings: Settings) -> Collection[str]:
+        """Return the field of earlier Gemma 3 folders. Their norms are in 16 bits, so a float32 one is not taken."""
+        return () if settings.dtype == "f32" else (earlier.NORMS_PLUS_ONE,)
 
     def stored_keywords(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         """Return the keywords that decide stored bytes, the draft's included."""
@@ -87,9 +91,7 @@ class Nxdi(Backend):
         }
 
     def deciding_release(self, model: Architecture, settings: Settings) -> str | None:
-        """Return the release that these weights are for, where Gemma 3 or a kernel makes them depend on it."""
-        if model.family == gemma3.FAMILY:
-            return settings.for_library or gemma3.default_release(model, settings)
+        """Return the release that these weights are for, where a kernel makes them depend on it."""
         if kernels.differ_by_release(model, settings.neuron_config):
             return settings.for_library or kernels.RELEASES[0]
         return None
@@ -98,17 +100,12 @@ class Nxdi(Backend):
         """Return the longest length, which under LongRoPE is the original one."""
         return min(filter(None, (model.max_positions, model.rope_changes_at)), default=None)
 
-    def longest_default(self, model: Architecture) -> int | None:
-        """Return the longest default length. Gemma 3's is its window, within which AWS's own class runs it."""
-        window = model.local_window if model.family == gemma3.FAMILY else None
-        return min(filter(None, (self.longest_sequence(model), window)), default=None)
-
     def graph_warnings(self, config: Mapping[str, Any], settings: Settings) -> list[str]:
         """Return a warning for graphs that no compiler has seen, or that AWS says it does not support."""
-        if options.needs_own_decoder(case := Case.of(config, settings)):
+        if has_no_class(config):
             return [UNTRIED]
         is_0_8 = (settings.for_library or self.installed_release()) == "0.8"
-        if case.family == "qwen3_moe" and is_0_8 and settings.max_num_seqs < 16:
+        if config["model_type"] == "qwen3_moe" and is_0_8 and settings.max_num_seqs < 16:
             return [f"AWS supports Qwen3-MoE on {self.library} 0.8 only with a --max-num-seqs of 16 or more."]
         return []
 
@@ -125,7 +122,7 @@ class Nxdi(Backend):
         return kept
 
     def completed(self, model: Architecture, settings: Settings, environ: Mapping[str, str]) -> Settings:
-        """Return the settings with a draft's and Gemma 3's keywords. Refuses buckets that disagree with the flags."""
+        """Return the settings with a draft's keywords. Refuses buckets that disagree with the flags."""
         if settings.unroll or settings.context_unroll:
             raise InputError(f"{self.library} takes no --unroll or --context-unroll.", "They are for --layout tnx.")
         given = settings.neuron_config
@@ -135,14 +132,12 @@ class Nxdi(Backend):
                 if other := next((name for name in agreeing if given.get(name) not in (None, agreeing[name])), None):
                     flag = f"--{field.replace('_', '-')}"
                     raise InputError(f"--neuron-config has {other}, which would overrule {flag}.", "Give only one.")
-        sizes, length = given.get("token_generation_buckets"), settings.max_model_len
-        if isinstance(sizes, list) and sizes and type(sizes[-1]) is int and sizes[-1] < length:
+        ends, length = given.get("token_generation_buckets"), settings.max_model_len
+        if isinstance(ends, list) and ends and type(ends[-1]) is int and ends[-1] < length:
             raise InputError(
-                f"--neuron-config: token_generation_buckets ends at {sizes[-1]}, short of --max-model-len {length}.",
+                f"--neuron-config: token_generation_buckets ends at {ends[-1]}, short of --max-model-len {length}.",
                 f"Add a bucket of {length}.",
             )
-        if model.family == gemma3.FAMILY and gemma3.is_right(model, settings):
-            settings = gemma3.completed(settings)
         return speculation.completed(settings)
 
     def plan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
@@ -179,7 +174,7 @@ class Nxdi(Backend):
 
         storage = folder.manifest.storage
         prefix = speculation.TARGET_PREFIX if speculation.FUSED in storage else ""  # a draft changes no greedy token
-        recipe = replace(recipe, norm_offset=0.0) if gemma3.PLUS_ONE in storage else recipe
+        recipe = replace(recipe, **earlier.changed_traits(storage))
         return assemble(folder, weights.WEIGHTS, recipe, kernels.stored_transposed(storage), prefix)
 
     def kv_cache(self, model: Architecture, settings: Settings) -> KvCache:
@@ -194,10 +189,19 @@ class Nxdi(Backend):
             spare = 1  # where it writes what belongs to no sequence
             return KvCache(count("pa_num_blocks", sequences) + spare, count("pa_block_size", length), paged=True)
         rows = count("kv_cache_batch_size", sequences) + count("kv_cache_padding_size", 0)
-        # Its Mixtral class knows no window, and our own decoder keeps every key.
-        is_librarys_mistral = model.family in ("mistral", "phi3") and not model.has_own_rope
-        window = model.sliding_window if is_librarys_mistral else None
+        is_librarys_mistral = model.family in ("mistral", "phi3") and not has_no_class(model.config)
+        window = model.sliding_window if is_librarys_mistral else None  # its Mixtral class knows no window
         return KvCache(rows, min(count("max_length", length), window or 1 << 62), window)
+
+    def sequence_bytes(self, model: Architecture, settings: Settings, length: int) -> int:
+        """Return what one core keeps for a sequence. Our own decoder's layers differ in that."""
+        if has_no_class(model.config):
+            return sizes.sequence_bytes(model, settings.tp, length, settings.value_bytes)
+        return super().sequence_bytes(model, settings, length)
+
+    def score_bytes(self, model: Architecture, settings: Settings, length: int) -> int:
+        """Return the attention scores that a prompt holds on one core, in layers that no kernel can take."""
+        return sizes.score_bytes(model, settings.tp, length) if has_no_class(model.config) else 0
 
     def host_memory(
         self, model: Architecture, settings: Settings, weights: Weights, parameters: int, kv_bytes: int

@@ -18,12 +18,12 @@ from neuron_loader.backends.nxd.tracing import (
     drop_harmful_variables,
     resumable_compilers,
     set_among,
-    set_keyed_variables,
     weightless_tracing,
     with_user_flags,
 )
-from neuron_loader.backends.nxdi import speculation
+from neuron_loader.backends.nxdi import earlier, speculation
 from neuron_loader.backends.nxdi.application import build, cases_in_graphs, check_rank_files, keywords_for
+from neuron_loader.backends.nxdi.decoder.options import layers_stand_alone
 from neuron_loader.backends.nxdi.options import LIBRARY
 from neuron_loader.backends.nxdi.patches import GRAPH_PATCHES, config_patches
 from neuron_loader.backends.nxdi.weights import PLAIN_DRAFT
@@ -48,7 +48,7 @@ _LATER_PACKAGES = ("libneuronxla", "nki", "torch-xla", "transformers")
 
 def fallbacks(model: Architecture) -> tuple[Fallback, ...]:
     """Return what makes this model's graphs lighter to compile, in the order in which it is tried."""
-    rest = ONE_PROCESS, LAYER_MARKERS
+    rest = (ONE_PROCESS, LAYER_MARKERS) if layers_stand_alone(model) else (ONE_PROCESS,)
     return rest if model.family in _ALWAYS_AT_O1 else (LEAST_OPTIMISED, *rest)
 
 
@@ -99,6 +99,8 @@ def draft_key_fields(request: Request) -> dict[str, Any]:
 
 def earlier_key_fields(request: Request) -> list[dict[str, Any]]:
     """Return the cache-key fields under which earlier releases kept a model.pt that is right for this request."""
+    if by_aws := earlier.gemma_3_key_fields(graph_key_fields(request)):
+        return [by_aws]
     wrong_window = "sliding_window" in config_patches(request.folder.config, request.settings.max_model_len)
     if wrong_window or "patches" in graph_key_fields(request) or set_among(*LATER_VARIABLES):
         return []
@@ -138,7 +140,6 @@ def describe(config_folder: Path, keywords: dict[str, Any], out: Path) -> Signat
 
 def compile_model(name: str, key_fields: dict[str, Any], cache: Path, out: Path, limits: SlotLimits) -> None:
     """Trace and compile every graph into `out`/model.pt. It sees only the `key_fields` that the file's key covers."""
-    set_keyed_variables(key_fields["environment"])
     out.mkdir()
     (out / "config.json").write_text(json.dumps(key_fields["model"]))
     model = _model(out, key_fields["neuron_config"])

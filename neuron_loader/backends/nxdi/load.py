@@ -9,8 +9,8 @@ from typing import Any
 
 from neuron_loader.backends.generation import GENERATION_CONFIG, GenerationDefaults, Sampling, continue_prompts
 from neuron_loader.backends.nxd.signature import read_signature
-from neuron_loader.backends.nxdi import gemma3, speculation
-from neuron_loader.backends.nxdi.application import build, check_rank_files, keywords_for, model_class, rank_files
+from neuron_loader.backends.nxdi import speculation
+from neuron_loader.backends.nxdi.application import check_rank_files, model_class, rank_files
 from neuron_loader.backends.nxdi.patches import patch_model
 from neuron_loader.backends.nxdi.weights import PLAIN_DRAFT
 from neuron_loader.checkpoint.draft import DRAFT
@@ -28,10 +28,7 @@ def load_model(folder: Folder, settings: Settings, graphs_path: Path, progress: 
     of_draft = rank_files(settings, PLAIN_DRAFT) if speculation.is_plain(settings) else []
     with loadable(folder, graphs_path, progress, only=rank_files(settings) + of_draft) as path:
         check_rank_files(folder, settings, read_signature(path))
-        if folder.config["model_type"] == gemma3.FAMILY:  # its class cannot read the neuron_config.json that it wrote
-            model = build(folder.path, keywords_for(folder.config, folder.manifest.storage, settings))
-        else:
-            model = model_class(folder.config)(str(path))
+        model = model_class(folder.config)(str(path))
         model.load(str(path))
         if of_draft:
             model.draft = _load_draft(folder, path, settings)

@@ -1,77 +1,20 @@
-"""What NxD Inference takes: its families, its options, and the requests on which it fails or computes wrongly."""
+"""What NxD Inference takes: its options, and the requests on which it fails or computes wrongly."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from neuron_loader.backends.backend import Support, best_match
 from neuron_loader.backends.nxd.patches import common_refusals
-from neuron_loader.backends.nxdi import eight_bits, gemma3, kernels, speculation
+from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
 from neuron_loader.backends.nxdi.decoder import options as decoder
+from neuron_loader.backends.nxdi.families import has_no_class
 from neuron_loader.backends.nxdi.patches import unfit_for_attention_kernel, window_in_graphs
 from neuron_loader.backends.refusals import Case, Only, Refusal, Rule, check_keywords, refuse_any
 from neuron_loader.errors import UnsupportedError
-from neuron_loader.families import granite
-from neuron_loader.families.config import QUERY_GROWTH, Architecture
+from neuron_loader.families.config import Architecture
 from neuron_loader.options.settings import TORCH_DTYPES, Settings
 
-_ANY_ACTIVATION = {"hidden_act": None}
-_ANY_HEAD_SIZE = {**_ANY_ACTIVATION, "head_dim": None}
-_BIASES = dict.fromkeys(("attention_bias", "mlp_bias"))
-# For our own decoder.
-_STRETCHED: dict[str, Any] = {"head_dim": None, "rope_scaling": ("linear", "llama3", "yarn")}
-_WINDOWED = {**_STRETCHED, "sliding_window": None}
-
-SUPPORTED = {
-    "cohere2": Support(own_decoder={}),
-    "gemma2": Support(own_decoder={"head_dim": None}),
-    "gemma3_text": Support(
-        "NeuronGemma3ForCausalLM", {"head_dim": None, "rope_scaling": ("linear",)}, own_decoder=_STRETCHED
-    ),
-    "glm4": Support(own_decoder={**_STRETCHED, "partial_rotary_factor": None, "attention_bias": None}),
-    "granite": Support(own_decoder={**_STRETCHED, **_BIASES, **dict.fromkeys(granite.MULTIPLIERS)}),
-    "granitemoehybrid": Support(runs_as=("granite",)),
-    "llama": Support(
-        "NeuronLlamaForCausalLM",
-        {**_ANY_HEAD_SIZE, "rope_scaling": ("llama3",), **_BIASES},
-        own_decoder={**_STRETCHED, **_BIASES},
-    ),
-    "ministral3": Support(runs_as=("mistral",)),
-    "mistral": Support(
-        "NeuronMistralForCausalLM",
-        {**_ANY_ACTIVATION, "sliding_window": None},
-        runs_as=("llama",),
-        own_decoder={**_WINDOWED, QUERY_GROWTH: None},
-    ),
-    "mixtral": Support("NeuronMixtralForCausalLM", _ANY_ACTIVATION),
-    "olmo2": Support(own_decoder=_STRETCHED),
-    "olmo3": Support(own_decoder=_STRETCHED),
-    "phi3": Support(
-        runs_as=("llama", "mistral"),
-        own_decoder={**_WINDOWED, "rope_scaling": ("longrope",), "partial_rotary_factor": None},
-    ),
-    "qwen2": Support("NeuronQwen2ForCausalLM", _ANY_ACTIVATION, own_decoder=_STRETCHED),
-    "qwen3": Support("NeuronQwen3ForCausalLM", _ANY_HEAD_SIZE, own_decoder=_STRETCHED),
-    "qwen3_moe": Support("NeuronQwen3MoeForCausalLM", _ANY_HEAD_SIZE),
-    "smollm3": Support(
-        own_decoder={**_STRETCHED, **_BIASES, **dict.fromkeys(("no_rope_layers", "no_rope_layer_interval"))}
-    ),
-    "starcoder2": Support(own_decoder=_WINDOWED),
-}
-
-
-def has_no_class(config: Mapping[str, Any]) -> bool:
-    """Return whether only our own decoder runs the model, whatever the settings."""
-    return best_match(config, SUPPORTED).is_own_decoder
-
-
-def needs_own_decoder(case: Case) -> bool:
-    """Return whether our own decoder runs this case, and not a class of the library's."""
-    return has_no_class(case.config) or (
-        case.family == gemma3.FAMILY and not gemma3.is_right(case.model, case.settings)
-    )
-
-
-_PARTS_OF_A_PAGED_SEQUENCE = 128
+PARTS_OF_A_PAGED_SEQUENCE = 128
+"""NxD Inference cuts a sequence's blocks into so many, and fails to compile a shorter one."""
 
 REFUSALS = (
     Refusal(
@@ -102,9 +45,9 @@ REFUSALS = (
         "Turn prefix caching off, or give a --max-model-len below {found}",
     ),
     Refusal(
-        lambda c: c.on("is_prefix_caching") and c.settings.max_model_len < _PARTS_OF_A_PAGED_SEQUENCE,
+        lambda c: c.on("is_prefix_caching") and c.settings.max_model_len < PARTS_OF_A_PAGED_SEQUENCE,
         "NxD Inference cannot compile prefix caching for a --max-model-len of {settings.max_model_len}",
-        f"Give at least {_PARTS_OF_A_PAGED_SEQUENCE}, or turn prefix caching off",
+        f"Give at least {PARTS_OF_A_PAGED_SEQUENCE}, or turn prefix caching off",
     ),
     *kernels.REFUSALS,
     *eight_bits.REFUSALS,
@@ -182,12 +125,9 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     model, given = Architecture.of(config), settings.neuron_config
     check_keywords(given, KEYWORDS, LIBRARY)
     case = Case(config, model, settings)
-    is_librarys_gemma = model.family == gemma3.FAMILY and not needs_own_decoder(case)
-    if needs_own_decoder(case):
+    if has_no_class(config):
         refuse_any(decoder.REFUSALS, case)
     refuse_any(REFUSALS, case)
-    if is_librarys_gemma:
-        refuse_any(gemma3.REFUSALS, case)
     return {
         "fused_qkv": given.get("fused_qkv"),
         "vocab_parallel": given.get("vocab_parallel") and model.family == "llama",  # the others ignore it
@@ -195,6 +135,5 @@ def storage(config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         "ranks": settings.ranks and list(settings.ranks),
         **kernels.storage_fields(model, settings),
         **eight_bits.storage_fields(case),
-        gemma3.PLUS_ONE: is_librarys_gemma and settings.for_library == "0.9",
         **{name: given.get(name) for name in (speculation.FUSED, speculation.EAGLE)},
     }

@@ -1,7 +1,4 @@
-"""Every fault that we cure in NxD Inference 0.8 and 0.9: in its config, in its graphs, and in the loaded model.
-
-Gemma 3 has faults of its own, in `gemma3.py`.
-"""
+"""Every fault that we cure in NxD Inference 0.8 and 0.9: in its config, in its graphs, and in the loaded model."""
 
 from collections.abc import Mapping
 from functools import wraps
@@ -10,7 +7,8 @@ from math import log2
 from typing import Any
 
 from neuron_loader.backends.graph_patches import WIDEST_KERNEL_HEAD, GraphPatch, Replacement
-from neuron_loader.backends.nxd.patches import padded_for_one_token, unmasked_vocabulary
+from neuron_loader.backends.nxd.patches import padded_for_one_token, uncut_at_top_p_1, unmasked_vocabulary
+from neuron_loader.backends.nxdi.families import has_no_class
 from neuron_loader.backends.refusals import Case
 from neuron_loader.families.config import Architecture
 
@@ -38,7 +36,7 @@ def config_patches(config: Mapping[str, Any], seq_len: int) -> dict[str, Any]:
 def window_in_graphs(case: Case) -> int | None:
     """Return the sliding window that NxDI builds into this model's graphs, if any."""
     config = {**case.config, **config_patches(case.config, case.settings.max_model_len)}
-    is_librarys = case.family in _OBEY_WINDOWS and not (case.family == "mistral" and case.model.has_own_rope)
+    is_librarys = case.family in _OBEY_WINDOWS and not has_no_class(case.config)
     return config.get("sliding_window") if is_librarys else None
 
 
@@ -106,18 +104,12 @@ def patch_model(model: Any) -> None:
 
 
 def _keep_the_last_candidate(model: Any) -> None:
-    """Have a top_p of 1 cut nothing on the device.
-
-    NxDI drops each token at which the summed probabilities pass top_p. Rounding often takes the whole sum just past 1,
-    and the last of the top_k tokens is then lost.
-    """
+    """Have a top_p of 1 cut nothing on the device."""
     preprocess = model.preprocess_inputs
 
     def without_cut(*arguments: Any, **keywords: Any) -> Any:
         *inputs, sampling_params = preprocess(*arguments, **keywords)  # which refuses a top_p above 1
-        sampling_params = sampling_params.clone()
-        sampling_params[sampling_params[:, 1] >= 1, 1] = 2
-        return *inputs, sampling_params
+        return *inputs, uncut_at_top_p_1(sampling_params)
 
     model.preprocess_inputs = without_cut
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from neuron_loader.backends.nxdi import gemma3
 from neuron_loader.backends.refusals import Case, Refusal, first_on
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import UnsupportedError
@@ -132,12 +131,6 @@ REFUSALS = (
         lambda c: c.on(FUSED) and c.settings.neuron_config.get("on_device_sampling_config", {}) is None,
         f"{FUSED} samples on the device, and on_device_sampling_config is null",
         "Leave that out",
-    ),
-    Refusal(
-        lambda c: c.settings.draft_config and gemma3.FAMILY in (c.family, c.settings.draft_config["model_type"]),
-        "--draft is not supported where either model is a Gemma 3",
-        "Leave it out",
-        UnsupportedError,
     ),
     Refusal(
         _window,

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
-from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY, has_no_class
+from neuron_loader.backends.nxdi.families import has_no_class
+from neuron_loader.backends.nxdi.options import KEYWORDS, LIBRARY
 from neuron_loader.backends.refusals import suggestion
 from neuron_loader.backends.vllm_adapter import Capabilities, VllmAdapter, as_json, keywords_of
 from neuron_loader.errors import InputError, UnsupportedError
@@ -105,7 +106,7 @@ class NxdiVllmAdapter(VllmAdapter):
         model = Architecture.of(config)
         if has_no_class(config):
             return f"{LIBRARY} has no class that computes this {model.family} model{_with_rope(config)}"
-        if model.sliding_window or model.local_window or (model.family == "llama" and config.get("sliding_window")):
+        if model.sliding_window or (model.family == "llama" and config.get("sliding_window")):
             return f"{LIBRARY} gets its sliding_window wrong"
         return None
 

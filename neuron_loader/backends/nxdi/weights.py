@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from neuron_loader.backends.nxd.weights import RankFiles, decoder, decoder_layer, embedding, heads
-from neuron_loader.backends.nxdi import eight_bits, gemma3, kernels, speculation
+from neuron_loader.backends.nxd.weights import RankFiles, decoder, decoder_layer, embedding
+from neuron_loader.backends.nxdi import eight_bits, kernels, speculation
+from neuron_loader.backends.nxdi.decoder import weights as own_decoder
 from neuron_loader.backends.refusals import Case
 from neuron_loader.checkpoint.computed.formula import rounded_to
 from neuron_loader.checkpoint.draft import DRAFT
@@ -55,8 +56,6 @@ def served_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def _files(settings: Settings, storage: Mapping[str, Any]) -> RankFiles:
     transposed = kernels.stored_transposed(storage)
     small_dtype = "F32" if "cast_type" in storage else None
-    if gemma3.PLUS_ONE in storage and settings.dtype == "f32":  # the library casts its model to any type but this
-        small_dtype = "BF16"
     return replace(RankFiles.of(WEIGHTS, settings), transposed=transposed, small_dtype=small_dtype)
 
 
@@ -64,18 +63,16 @@ def _one_model(
     checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, storage: Mapping[str, Any]
 ) -> Plan:
     model, files = Architecture.of(config), _files(settings, storage)
-    if gemma3.PLUS_ONE in storage:
-        checkpoint = gemma3.with_norms_plus_one(checkpoint, files.dtype)
     reader = Reader(checkpoint, partial(eight_bits.scheme_for, storage))
     outputs = [files.rank_number("rank_util")]
     outputs += decoder(
         reader,
         files,
-        heads(model, settings),
         fused_qkv="fused_qkv" in storage,
         vocab_parallel="vocab_parallel" in storage,
         told_their_rank=_TOLD_THEIR_RANK.get(model.family, ("self_attn.rank_util",)),
     )
+    outputs += own_decoder.outputs(reader, files)
 
     for part in storage.get("modules_to_not_convert", ()):
         if not any(part in output.key for output in outputs):
@@ -103,8 +100,7 @@ def _eagle(draft: Checkpoint, target: Checkpoint, settings: Settings, storage: M
     if own.has("fc.bias"):
         bias = copied(Matrix.of(own.tensor("fc.bias", model.hidden))).T
         outputs.append(files.tensor("fc.bias", files.small_dtype or files.dtype, bias, model.hidden))
-    for index in range(model.layers):
-        layer = own.layer(index, normed=bool(normed))
-        outputs += decoder_layer(files, index, layer, heads(model, settings), model.head_dim, "fused_qkv" in storage)
+    for index, shape in enumerate(model.shapes):
+        outputs += decoder_layer(files, index, own.layer(index, normed=bool(normed)), shape, "fused_qkv" in storage)
         outputs.append(files.rank_number(f"layers.{index}.self_attn.rank_util"))
     return own.plan(outputs, draft.config, settings.ignore_tensors)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.nxd.signature import Signature, misfit
-from neuron_loader.backends.nxd.weights import RANK_FILE, RankFiles, decoder, heads
+from neuron_loader.backends.nxd.weights import RANK_FILE, RankFiles, decoder
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import MismatchError
 from neuron_loader.families.config import Architecture
@@ -28,7 +28,6 @@ def plan(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings, 
     outputs += decoder(
         reader,
         files,
-        heads(model, settings),
         fused_qkv="fused_qkv" in storage,
         told_their_rank=() if model.experts else ("self_attn.rank_util",),
     )

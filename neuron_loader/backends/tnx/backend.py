@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -46,10 +46,13 @@ class Tnx(Backend):
         too_new="0.14",
     )
     vllm = TnxVllmAdapter()
-    made_when_loading = ("on_device_generation",)
 
     stored_keywords = staticmethod(options.storage)
     heads = staticmethod(options.heads)
+
+    def taken_as_stored(self, settings: Settings) -> Collection[str]:
+        """Return the field whose tensors loading makes afresh."""
+        return ("on_device_generation",)
 
     def storage(self, config: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
         """Return the fields that decide stored bytes. Refuses unrolling that does not divide the layers."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from neuron_loader.errors import InputError, NeuronLoaderError
 from neuron_loader.events import Progress, note, warn
+from neuron_loader.families.disguise import own_config
 from neuron_loader.io.disk import copy, files_under, link_or_copy, remove, write_synced
 from neuron_loader.io.locks import try_claim
 from neuron_loader.store.cache.entries import RECORD, Entry, check_entry, entry_paths, valid_entries
@@ -148,5 +149,5 @@ def _manifest_in(folder: Path) -> Manifest | None:
 
 def _config_in(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError, RecursionError):
-        return dict(json.loads((folder / CONFIG).read_bytes()))
+        return own_config(dict(json.loads((folder / CONFIG).read_bytes())))
     return {}

@@ -13,6 +13,7 @@ import xxhash
 
 from neuron_loader import __version__
 from neuron_loader.errors import InputError, NeuronLoaderError
+from neuron_loader.families.disguise import own_config
 from neuron_loader.io.local import LocalFile
 from neuron_loader.io.locks import in_use
 from neuron_loader.io.source import ByteSource
@@ -73,7 +74,7 @@ class Manifest:
     """`model` as the user named it, the hub's `commit` or None, and a `fingerprint` of its files.
 
     It may have `weights`, which is `key` but for the files that are only copied, for an adapter its `base`, and for a
-    local source a hash of its `contents`.
+    local source a hash of its `contents`. `hf_overrides` has any fields that the user put in its config.
     """
     settings: Settings
     """As first asked for. The options that do not change stored bytes are only defaults for `compile` and `load`."""
@@ -129,7 +130,7 @@ class Manifest:
             if stored["layout"] not in LAYOUTS or stored["dtype"] not in DTYPES or not 0 < stored["tp"] <= _MOST_RANKS:
                 raise ValueError(f"no folder is {stored['layout']!r}, tp {stored['tp']}, {stored['dtype']!r}")
             settings = Settings.from_json(stored, typed(body.get("own_keywords"), Mapping[str, Any] | None))
-            typed(source.get("contents"), str | None)
+            typed(source.get("contents"), str | None), typed(source.get("hf_overrides", {}), Mapping[str, Any])
             storage, written_by = typed(body["storage"], Mapping[str, Any]), typed(body["written_by"], str)
             if storage["layout"] != settings.layout:
                 raise ValueError("its settings and its storage are for different layouts")
@@ -203,7 +204,7 @@ def open_folder(path: str | os.PathLike[str], origin: Origin | None = None) -> F
             raise NeuronLoaderError(f"{root / name} {cause}.", PREPARE_AGAIN)
     if file_record(root / CONFIG) != manifest.files[CONFIG]:
         raise NeuronLoaderError(f"{root / CONFIG} has changed since the folder was prepared.", PREPARE_AGAIN)
-    return Folder(root, manifest, json.loads((root / CONFIG).read_bytes()), origin)
+    return Folder(root, manifest, own_config(json.loads((root / CONFIG).read_bytes())), origin)
 
 
 @contextmanager

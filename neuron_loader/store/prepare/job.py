@@ -77,6 +77,8 @@ class PrepareJob:
             "weights": self.weights_key,
         }
         others = {"base": self.checkpoint.base, "tokenizer": self.checkpoint.tokenizer}
+        if self.checkpoint.overrides:
+            source["hf_overrides"] = self.checkpoint.overrides
         if draft := self.checkpoint.draft:
             others["draft"] = {"model": draft.name, "commit": draft.commit}
         source |= {role: origin for role, origin in others.items() if origin}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from neuron_loader.families.disguise import own_config
 from neuron_loader.io.limits import keeping_to
 from neuron_loader.plans.outputs import Shard
 from neuron_loader.store.checking import Fault, Sources
@@ -80,7 +81,8 @@ def find_reusable(job: PrepareJob, manifests: Mapping[K, Manifest]) -> dict[K, M
 
 def has_same_small_files(job: PrepareJob, manifest: Manifest, config: Mapping[str, Any]) -> bool:
     """Return whether a folder has the job's config and auxiliary files. With its weights too, it is identical."""
-    if changed_fields(config, json.loads(job.plan.config_json)) or manifest.auxiliary_files != _auxiliary_records(job):
+    changed = changed_fields(own_config(config), own_config(json.loads(job.plan.config_json)))
+    if changed or manifest.auxiliary_files != _auxiliary_records(job):
         return False
     require_unchanged(job.checkpoint)
     return True

@@ -63,11 +63,25 @@ def test_the_user_is_told_that_the_graphs_are_untried_and_vllm_s_own_loader_is_k
     assert UNTRIED not in plan(with_config(tmp_path, rope_scaling=None), layout="nxdi").warnings
 
 
-@pytest.mark.parametrize("name", ["mistral, yarn and a window", "starcoder2"])
-def test_plan_knows_that_a_window_does_not_shorten_the_kv_cache(tmp_path, name):
-    decoders.save(tmp_path, name)
-    cache = BACKENDS["nxdi"].kv_cache(open_checkpoint(tmp_path).architecture, prepare(tmp_path).settings)
-    assert (cache.length, cache.window) == (LENGTH, None)
+def test_plan_knows_that_a_window_shortens_the_kv_cache(tmp_path):
+    decoders.save(tmp_path, "gemma 3")
+    tokens = 2 * (6 + 128) + (1000 + 128)  # two layers with a window and one without, each with spare positions
+    assert plan(tmp_path, layout="nxdi", max_model_len=1000, max_num_seqs=1).kv_bytes == 2 * tokens * 16 * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fields"),
+    [
+        ({"rope_scaling": YARN | {"factor": 5.0}}, {"rope_scaling": YARN | {"factor": 5.0}}),
+        ({"rope_scaling": None, "rope_theta": 20}, {"rope_scaling": None, "rope_theta": 20.0}),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 9}}, {"rope_scaling": None, "rope_theta": 9.0}),
+    ],
+)
+def test_an_override_of_rope_gives_the_logits_of_a_config_that_has_it(tmp_path, overrides, fields):
+    decoders.save(tmp_path / "source", "qwen2, yarn")
+    _, model = decoders.save(tmp_path / "edited", "qwen2, yarn", **fields)
+    folder = prepare(tmp_path / "source", hf_overrides=overrides).path
+    np.testing.assert_allclose(decoded(open_model(folder)), logits_of(model, TOKENS), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
+from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.options.commands import serve_command
 from neuron_loader.options.settings import Settings
+from neuron_loader.reference.checkpoint import assemble
 from tests.doubles import nxd
 from tests.doubles.vllm import platform_paths
 from tests.reference.models import (
@@ -27,11 +29,11 @@ from tests.reference.models import (
     random_checkpoint,
     talking_checkpoint,
 )
-from tests.support import decoders
+from tests.support import decoders, recorded
 from tests.support.downloads import SMOLLM
 from tests.support.hardware_check import require_all_passed, run_check
 from tests.support.hub import REPO, serving
-from tests.vllm.server import Vllm, complete, only_loopback
+from tests.vllm.server import Vllm, complete, fetch, only_loopback
 
 ABSENT = nxd.absent("neuronx_distributed_inference", "vllm", "vllm_neuron")
 pytestmark = [pytest.mark.real_library, pytest.mark.skipif(ABSENT is not None, reason=str(ABSENT))]
@@ -81,11 +83,11 @@ def _add_counting_tokenizer(path, vocab):
     return path
 
 
-SOURCES = {"llama": ("llama", {}), "gemma 3": ("gemma3_text", {}), **OTHER_NAMES}
+SOURCES = {"llama": ("llama", {}), **OTHER_NAMES}
 
 
 @pytest.mark.parametrize(
-    ("name", "drafted"), [("llama", True), *((name, False) for name in ("gemma 3", "nemo", "phi3", "dynamic rope"))]
+    ("name", "drafted"), [("llama", True), *((name, False) for name in ("nemo", "phi3", "dynamic rope"))]
 )
 def test_serving_a_source_with_a_draft_or_of_another_family(tmp_path, vllm, name, drafted):
     family, fields = SOURCES[name]
@@ -97,7 +99,7 @@ def test_serving_a_source_with_a_draft_or_of_another_family(tmp_path, vllm, name
     assert [list(map(int, answer.split())) for answer in answers] == [greedy(model, each, TOKENS) for each in prompts]
 
 
-@pytest.mark.parametrize("name", ["gemma 2", "phi-4-mini", "ministral 3", "granite 4"])
+@pytest.mark.parametrize("name", ["gemma 3", "phi-4-mini", "ministral 3", "granite 4"])
 def test_serving_a_model_that_our_own_decoder_runs(tmp_path, vllm, name):
     source, prompts = tmp_path / "model", [[5, 70, 3, 41], [400, 17, 66, 29, 8, 52, 11]]
     _, model = decoders.save(source, name, eos_token_id=1)
@@ -109,6 +111,37 @@ def test_serving_a_model_that_our_own_decoder_runs(tmp_path, vllm, name):
         *likeliest, following = logits_of(model, prompt + tokens)[len(prompt) - 1 :].argmax(1).tolist()
         assert tokens == likeliest
         assert len(tokens) == TOKENS or following == model.config.eos_token_id
+
+
+@pytest.mark.parametrize("name", recorded.ADAPTED)
+def test_serving_a_model_that_transformers_4_does_not_know(tmp_path, vllm, name):
+    source = _add_counting_tokenizer(recorded.copy(name, tmp_path / "model"), recorded.VOCAB)
+    (source / "chat_template.jinja").write_text("9 {% for each in messages %}{{ each.content }} {% endfor %}8")
+    prompts = [request.prompt for request in recorded.SHORT if len(request.prompt) in (1, 4, 11)]
+    chat = {"model": str(source), "messages": [{"role": "user", "content": "5 30"}], "temperature": 0, "max_tokens": 5}
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
+    with vllm.serve("neuron-prep", "serve", str(source), "--dtype=f32", f"--max-model-len={recorded.LENGTH}"):
+        answers = complete(str(source), [" ".join(map(str, prompt)) for prompt in prompts], TOKENS)
+        reply = json.loads(fetch("POST", "/v1/chat/completions", json.dumps(chat))[1])
+        assert fetch("POST", "/v1/chat/completions", json.dumps(chat | {"messages": image}))[0] == 400
+    model = assemble(open_checkpoint(source))  # which the recorded logits hold to transformers 5
+    answers.append(reply["choices"][0]["message"]["content"])
+    assert sum(len(answer.split()) for answer in answers) > 4 * TOKENS
+    for prompt, answer in zip([*prompts, [9, 5, 30, 8]], answers, strict=True):
+        tokens = list(map(int, answer.split()))
+        assert tokens == model.feed(prompt + tokens, model.new_cache())[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_plain_vllm_serve_applies_its_overrides_of_rope(tmp_path, vllm):
+    source, prompt = counting(tmp_path / "model", "qwen2", max_position_embeddings=16), list(range(100, 120))
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    shapes = ["--tensor-parallel-size=2", "--max-num-seqs=2", "--max-model-len=48", "--dtype=float32"]
+    flags = [*shapes, "--no-enable-prefix-caching", "--swap-space=0", "--rope-scaling", json.dumps(yarn)]
+    with vllm.serve("vllm", "serve", str(source), *flags):
+        [answer] = complete(str(source), [" ".join(map(str, prompt))], TOKENS)
+    edited = counting(tmp_path / "edited", "qwen2", max_position_embeddings=64, rope_scaling=yarn)
+    expected, unscaled = (greedy(from_pretrained(each), prompt, TOKENS) for each in (edited, source))
+    assert list(map(int, answer.split())) == expected != unscaled
 
 
 def test_plain_vllm_serve_takes_a_folder_in_s3(tmp_path, bucket, vllm):

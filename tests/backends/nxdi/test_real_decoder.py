@@ -1,4 +1,7 @@
-"""Our own decoder, traced by the real NxD Inference and torch-xla, and held to transformers."""
+"""Our own decoder, traced by the real NxD Inference and torch-xla, and held to transformers.
+
+Each decoding step leaves some requests out, whose slots the library then fills with copies of another.
+"""
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from neuron_loader.backends import open_model
 from tests.backends.test_traffic import SLOTS, play
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
-from tests.support import decoders, traffic
+from tests.support import decoders, recorded, traffic
 from tests.support.decoders import LENGTH, VOCAB
 
 ABSENT = nxd.absent(real.PACKAGE)
@@ -25,7 +28,7 @@ def served(tmp_path, library_worker):
         usual = {"layout": "nxdi", "dtype": "f32", "max_model_len": LENGTH, "max_num_seqs": SLOTS, "for_vllm": "0.11.0"}
         tp, model = decoders.save(tmp_path, name)
         folder = prepare(tmp_path, compile="skip", **{**usual, "tp": tp, **options}).path
-        answers = library_worker("nxdi", True)(play, folder, "nxdi", requests)
+        answers = library_worker("nxdi", True)(play, folder, "nxdi", requests, True)
         exact = np.vstack([traffic.alone(model, request) for request in requests])
         return np.array([answer for row in answers for answer in row]), exact, folder, model
 
@@ -86,3 +89,51 @@ def test_bfloat16_errs_about_as_much_as_transformers_own(served, name):
     with torch.no_grad():
         theirs = [model(torch.tensor([p + c])).logits[0, len(p) - 1 :].float() for _, p, c in REQUESTS]
     assert np.linalg.norm(answers - exact) < 2 * np.linalg.norm(np.vstack(theirs) - exact)
+
+
+@pytest.fixture
+def replayed(library_worker):
+    """Plays requests on a model that only transformers 5 has. Gives the answers, the right ones and the folder."""
+
+    def replayed(name, requests=recorded.SHORT, **options):
+        usual = {"layout": "nxdi", "dtype": "f32", "max_model_len": LENGTH, "max_num_seqs": SLOTS, "for_vllm": "0.11.0"}
+        source, tp = recorded.SAVES / name / "base", recorded.DEGREES[name]
+        folder = prepare(source, compile="skip", **{**usual, "tp": tp, **options}).path
+        answers = library_worker("nxdi", True)(play, folder, "nxdi", requests, True)
+        return np.array([answer for row in answers for answer in row]), recorded.logits(name, requests), folder
+
+    return replayed
+
+
+LONG = {"max_model_len": recorded.LONG, "prompt_buckets": [8, recorded.LONG], "token_buckets": [8, recorded.LONG]}
+
+
+@pytest.mark.parametrize("name", recorded.DEGREES)
+def test_each_request_gets_the_logits_of_transformers_5(replayed, name):
+    answers, exact, _ = replayed(name, recorded.REQUESTS, **LONG)
+    np.testing.assert_allclose(answers, exact, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("gemma4", {"fused_qkv": True, "sequence_parallel_enabled": True}),
+        ("qwen3_5_text", {"fused_qkv": True, "sequence_parallel_enabled": True, "layer_boundary_markers": True}),
+    ],
+)
+def test_an_option_changes_no_logit_of_a_later_family(replayed, name, keywords):
+    answers, exact, _ = replayed(name, neuron_config=keywords)
+    np.testing.assert_allclose(answers, exact, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("gemma4", "fp8"), ("qwen3_5", "int8")])
+def test_8_bits_give_the_logits_of_a_later_family_s_stored_weights(replayed, name, quantize):
+    answers, _, folder = replayed(name, quantize=quantize, tp=2)
+    np.testing.assert_allclose(answers, recorded.cpu_logits(open_model(folder), recorded.SHORT), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", recorded.ADAPTED)
+def test_bfloat16_errs_in_a_later_family_about_as_much_as_transformers_own(replayed, name):
+    answers, exact, _ = replayed(name, dtype="bf16", tp=2)
+    theirs = recorded.logits(name, recorded.SHORT, "bfloat16")
+    assert np.linalg.norm(answers - exact) < 2 * np.linalg.norm(theirs - exact)

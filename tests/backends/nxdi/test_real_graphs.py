@@ -8,7 +8,6 @@ import pytest
 
 from neuron_loader import InputError, NeuronLoaderError, compile, prepare
 from neuron_loader.backends import open_model
-from tests.backends.nxdi.test_gemma3 import LINEAR
 from tests.doubles import nxd
 from tests.doubles.nxdi import real
 from tests.reference.models import OTHER_NAMES, from_pretrained, greedy, logits_of, random_checkpoint
@@ -225,7 +224,6 @@ def test_a_plain_draft_and_its_target_give_transformers_logits(tmp_path, device)
         ),
         pytest.param("llama", {"quantize": "f8e4m3fn"}, id="fp8"),
         pytest.param("qwen2", {"quantize": "s8", "tp": 4, "neuron_config": {"fused_qkv": True}}, id="with biases"),
-        pytest.param("gemma3_text", {"quantize": "s8"}, id="gemma"),
     ],
 )
 def test_8_bits_give_the_logits_of_the_stored_weights(tmp_path, check, family, options):
@@ -240,20 +238,3 @@ def test_a_llama_with_attention_biases_takes_8_bits(tmp_path, check):
     folder, _ = prepared(tmp_path, "llama", {"attention_bias": True}, quantize="s8")
     model = open_model(folder)
     check(folder, model.feed(TOKENS, model.new_cache()))
-
-
-@pytest.mark.parametrize(
-    ("fields", "options"),
-    [
-        pytest.param({"rope_scaling": LINEAR}, VLLM, id="as 4B, for vllm"),
-        pytest.param({"num_key_value_heads": 1}, BUCKETS | {"neuron_config": {"fused_qkv": True}}, id="as 1B"),
-        pytest.param({}, {"neuron_config": {"sequence_parallel_enabled": True}}, id="split sequence"),
-    ],
-)
-def test_gemma_3_gives_transformers_logits(tmp_path, check, fields, options):
-    check(*prepared(tmp_path, "gemma3_text", fields | {"sliding_window": 32}, **options), prompt_lengths=(3, 18))
-
-
-def test_gemma_3_as_27b_is_right_on_either_release(tmp_path, check):
-    fields = {"rope_scaling": LINEAR, "query_pre_attn_scalar": 21, "rope_local_base_freq": 500.0}
-    check(*prepared(tmp_path, "gemma3_text", fields))

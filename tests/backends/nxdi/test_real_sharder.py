@@ -21,7 +21,6 @@ SEEDS = 60
 RANK_FILE = "weights/tp{}_sharded_checkpoint.safetensors"
 INT8 = {"quantized": True, "quantization_type": "per_channel_symmetric"}
 OURS = {"layout": "nxdi", "compile": "skip", "for_vllm": "none"}
-GEMMA = {"vocab_size": 262208, "hidden_size": 12, "num_hidden_layers": 2}  # the sharder takes no other vocabulary
 LEFT_OUT = """tp_degree torch_dtype enable_fused_speculation enable_eagle_speculation attention_dp_degree cp_degree
     moe_tp_degree moe_ep_degree strided_context_parallel_kernel_enabled""".split()  # noqa: SIM905
 release = BACKENDS["nxdi"].installed_release
@@ -84,37 +83,24 @@ def test_the_recipes_keywords_change_no_bytes_that_we_do_not_know_of(tmp_path):
     """Each recipe whole, on a small model, without any draft or what is refused."""
     jobs, requests = [], []
     for name, recipe in RECIPES.items():
-        family = {"gemma3": "gemma3_text"}.get(recipe["family"], recipe["family"])
+        family = recipe["family"]
         keywords = {key: value for key, value in recipe["settings"].items() if key not in LEFT_OUT}
         if family == "qwen3_moe":
             keywords.pop("qkv_cte_nki_kernel_fuse_rope", None)  # refused, since it would rotate before the norm
         if "blockwise_matmul_config" in keywords:
             keywords["blockwise_matmul_config"] = RECIPES["llama4-scout-tuned"]["settings"]["blockwise_matmul_config"]
-        if (name in REFUSED and family != "qwen3_moe") or (name == "gemma3-perf_bs1" and release() == "0.8"):
+        if (name in REFUSED and family != "qwen3_moe") or family == "gemma3":  # which is not run by its class
             continue
         source, folder = tmp_path / family, tmp_path / name
         if not source.exists():
-            random_checkpoint(source, family, "bfloat16", **GEMMA if family == "gemma3_text" else {})
+            random_checkpoint(source, family, "bfloat16")
         prepared = open_folder(prepare(source, out=folder / "ours", neuron_config=keywords, **OURS).path)
         told = keywords_for(prepared.config, prepared.manifest.storage, prepared.manifest.settings)
         del told["save_sharded_checkpoint"], told["skip_sharding"]
         jobs.append({"checkpoint": source, "out": folder / "theirs", **told})
         requests.append((folder, 2, name))
-    assert len(jobs) >= 33
+    assert len(jobs) >= 32
     compare(real.start(real.shard_apart, jobs, tmp_path / "jobs.json")(), requests)
-
-
-def test_gemma_3s_norms_are_rounded_as_the_sharder_rounds_them(tmp_path):
-    jobs, requests = [], []
-    for stored in TORCH_DTYPES.values():
-        model = random_checkpoint(source := tmp_path / stored, "gemma3_text", stored, **GEMMA)
-        model.model.norm.weight.data.normal_(0, 0.3)
-        model.save_pretrained(source)
-        for dtype, name in TORCH_DTYPES.items():
-            prepare(source, out=(folder := source / dtype) / "ours", dtype=dtype, **OURS)
-            jobs.append({"checkpoint": source, "out": folder / "theirs", "tp_degree": 2, "torch_dtype": name})
-            requests.append((folder, 2, f"{stored} to {name}"))
-    compare(real.start(real.try_shard, jobs, tmp_path / "jobs.json")(), requests)
 
 
 def compare(refusals, requests):

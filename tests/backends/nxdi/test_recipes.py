@@ -21,6 +21,7 @@ REFUSED = {
     **dict.fromkeys((name for name in RECIPES if "lora" in name), "lora_config"),
     **dict.fromkeys(("llama4-scout-default", "llama4-scout-tuned"), "llama4"),
     "gpt-oss-120b": "gpt_oss|mxfp4",
+    "gemma3-perf_bs1": "own decoder.* does not take .*kernel",
     "guide-medusa": "is_medusa",
     "vllm-online-buckets": "token_generation_buckets ends at 768",  # it would fail at the 769th token
 }
@@ -90,7 +91,7 @@ def outcome(tmp_path_factory):
 
 
 def test_the_count():
-    assert (len(ACCEPTED), len(RECIPES)) == (31, 42)
+    assert (len(ACCEPTED), len(RECIPES)) == (30, 42)
 
 
 @pytest.mark.parametrize("name", ACCEPTED)

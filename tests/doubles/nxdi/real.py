@@ -48,7 +48,7 @@ def application(model, **keywords):
     """NxDI's model for the config in the folder `model`, built the way its own guide builds one."""
     from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
-    family = json.loads((Path(model) / "config.json").read_text())["model_type"].removesuffix("_text")
+    family = json.loads((Path(model) / "config.json").read_text())["model_type"]
     if importlib.util.find_spec(f"{PACKAGE}.models.{family}") is None:  # 0.8 has no Mistral.
         family = "llama"
     module = importlib.import_module(f"{PACKAGE}.models.{family}.modeling_{family}")

@@ -1,30 +1,40 @@
 """The decoder as NxD Inference traces it: its layers, the whole model, and the application around that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from neuronx_distributed.parallel_layers.layers import ColumnParallelLinear
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM, NeuronLlamaModel
+from neuronx_distributed_inference.modules.generation.sampling import create_sampler
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 from torch import Tensor, nn
-from transformers import LlamaConfig
+from transformers import AutoConfig
 
 from neuron_loader.backends.nxd.weights import later_norms
 from neuron_loader.backends.nxdi.decoder.attention import Attention
 from neuron_loader.backends.nxdi.decoder.parts import Embedding, Mlp, capped, norm, scaled
+from neuron_loader.backends.nxdi.decoder.per_layer import PerLayerBranch, PerLayerEmbedding
+from neuron_loader.backends.nxdi.decoder.recurrence import DeltaRule
+from neuron_loader.backends.nxdi.decoder.state import States, Step
+from neuron_loader.families.disguise import as_llama
 from neuron_loader.families.traits import Traits
 
 
 class Layer(nn.Module):
-    """Attention and an MLP, with whichever norms the family has around them, under their names in the rank files."""
+    """Attention or a recurrence, and an MLP, with whatever the family has around them, named as in the rank files."""
 
     def __init__(self, config: Any, traits: Traits, index: int) -> None:
         super().__init__()
-        family = traits.family
-        self.traits = traits
-        self.self_attn = Attention(config, traits, index)
-        self.mlp = Mlp(traits, config.neuron_config)
+        family, shape, options = traits.family, traits.model.shapes[index], config.neuron_config
+        self.traits, self.index = traits, index
+        self.self_attn = None if shape.recurrence else Attention(config, traits, index)
+        self.linear_attn = DeltaRule(traits, shape.recurrence, options) if shape.recurrence else None
+        self.mlp = Mlp(traits, shape.mlp, options)
+        self.per_layer = PerLayerBranch(traits, options, index) if traits.model.per_layer_width else None
+        self.layer_scalar = nn.Parameter(torch.ones(1)) if family.layer_scalar else None
         before_mlp, *after = later_norms(bool(family.branch_norms))
         self.norm_names = {
             "before attention": family.attention_norm and "input_layernorm",
@@ -34,15 +44,22 @@ class Layer(nn.Module):
         for name in filter(None, self.norm_names.values()):
             self.add_module(name, norm(traits, traits.model.hidden))
 
-    def forward(self, x: Tensor, **inputs: Any) -> tuple[Tensor, Any, None, None, None]:
-        """Return the residual stream and the new keys and values, in the five places that the library reads."""
+    def forward(
+        self, x: Tensor, kv_mgr: States, step: Step, **_: Any
+    ) -> tuple[Tensor, Sequence[Tensor], None, None, None]:
+        """Return the residual stream and what the layer now holds, in the five places that the library reads."""
+        mixer: Any = self.self_attn or self.linear_attn
         normed = self._normed("before attention", x)
-        attended = self.self_attn(hidden_states=normed, **inputs)
-        x = x + scaled(self._normed("after attention", attended.hidden_states), self.traits.scales.branches)
+        mixed, held = mixer(normed, kv_mgr.of(self.index), step)
+        x = x + scaled(self._normed("after attention", mixed), self.traits.scales.branches)
         if not self.traits.family.parallel_branches:
             normed = self._normed("before mlp", x)
         x = x + scaled(self._normed("after mlp", self.mlp(normed)), self.traits.scales.branches)
-        return x, attended.present_key_value, None, None, None
+        if self.per_layer:
+            x = x + self.per_layer(x, step.per_layer_inputs)
+        if self.layer_scalar is not None:
+            x = x * self.layer_scalar
+        return x, held, None, None, None
 
     def _normed(self, place: str, x: Tensor) -> Any:
         name = self.norm_names.get(place)
@@ -50,13 +67,14 @@ class Layer(nn.Module):
 
 
 class Model(NeuronLlamaModel):
-    """The modules that the library's `forward` runs in turn. It keeps the KV cache and samples, as for a Llama."""
+    """The modules that the library's `forward` runs in turn. It picks the last token and samples, as for a Llama."""
 
     def init_model(self, config: Any) -> None:
         """Make the modules."""
-        self.traits = traits = Traits.of(config.source_config)
+        self.traits = traits = replace(Traits.of(config.source_config), **config.changed_traits)
         model, options = traits.model, config.neuron_config
-        self.embed_tokens = Embedding(traits, options)
+        self.embed_tokens = Embedding(model.vocab, model.hidden, traits.scales.embedding, options)
+        self.per_layer = PerLayerEmbedding(traits, options) if model.per_layer_width else None
         self.layers = nn.ModuleList(Layer(config, traits, index) for index in range(model.layers))
         self.norm = norm(traits, model.hidden)
         self.lm_head = ColumnParallelLinear(
@@ -69,10 +87,22 @@ class Model(NeuronLlamaModel):
         )
         self.head_hook = None
 
-    def get_model_output(self, *inputs: Any, **named: Any) -> Any:
+    def init_inference_optimization(self, config: Any) -> None:
+        """Make the sampler, and our own states in place of the library's KV cache."""
+        if self.on_device_sampling:
+            self.sampler = create_sampler(config.neuron_config, config.neuron_config.tp_degree)
+        self.kv_mgr = States(self.traits.model, config.neuron_config)
+
+    def get_model_output(self, **inputs: Any) -> Any:
         """Run the layers. The head gets its hook only now, since quantising puts another module in its place."""
         self.head_hook = self.head_hook or self.lm_head.register_forward_hook(self._finished_logits)
-        return super().get_model_output(*inputs, **named)
+        is_prompt, positions = inputs["is_for_context_encoding"], inputs["position_ids"].long()
+        step = Step(is_prompt, positions, inputs["seq_ids"], inputs["attention_mask"], self.n_positions)
+        if self.per_layer:
+            inputs["inputs_embeds"] = self.embed_tokens(inputs["input_ids"])
+            of_all_tokens = self.per_layer(inputs["input_ids"], inputs["inputs_embeds"])
+            step.per_layer_inputs = self.process_sequence_parallel_hidden_states(of_all_tokens, positions.shape[1])
+        return super().get_model_output(**inputs, step=step)
 
     def _finished_logits(self, head: Any, inputs: Any, logits: Tensor) -> Tensor:
         return capped(scaled(logits.float(), 1 / self.traits.scales.logits_divisor), self.traits.logit_cap)
@@ -84,25 +114,13 @@ class Application(NeuronLlamaForCausalLM):
     _model_cls = Model
 
 
-def application(folder: Path, config: Mapping[str, Any], keywords: Mapping[str, Any]) -> Any:
+def application(folder: Path, config: Mapping[str, Any], keywords: Mapping[str, Any], **changed_traits: Any) -> Any:
     """Return the application for a model's config and NeuronConfig keywords.
 
     The library is shown only a Llama's sizes, so that it acts on no other field, and its Llama class loads the graphs.
     """
-    traits = Traits.of(config)
-    model = traits.model
-    shown = LlamaConfig(
-        hidden_size=model.hidden,
-        num_attention_heads=model.heads,
-        num_key_value_heads=model.kv_heads,
-        head_dim=model.head_dim,
-        num_hidden_layers=model.layers,
-        vocab_size=model.vocab,
-        max_position_embeddings=model.max_positions,
-        rope_theta=config["rope_theta"],
-        rms_norm_eps=traits.epsilon,
-        hidden_act=traits.activation,
-        **{name: config.get(name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")},
-    )
-    options, load = Application.get_neuron_config_cls()(**keywords), load_pretrained_config(hf_config=shown)
-    return Application(str(folder), Application.get_config_cls()(options, load_config=load, source_config=dict(config)))
+    # With this mask, the rows that only fill a batch up can be told from those of requests.
+    options = Application.get_neuron_config_cls()(**{**keywords, "apply_seq_ids_mask": True})
+    load = load_pretrained_config(hf_config=AutoConfig.for_model(**as_llama(config)))
+    own = {"source_config": dict(config), "changed_traits": changed_traits}
+    return Application(str(folder), Application.get_config_cls()(options, load_config=load, **own))

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from neuron_loader.backends.refusals import Case, Refusal
+from neuron_loader.families.config import Architecture
 from neuron_loader.families.traits import Traits
 
 KEYWORD = "neuron_loader_decoder"
 """Among a model's NeuronConfig keywords, and so in its graphs' cache key, it says that our decoder traces them."""
-REVISION = 1
+REVISION = 2
 """That keyword's value. Raise it when a change to the decoder changes any graph."""
 
 UNTRIED = (
@@ -42,6 +43,18 @@ def _untaken(case: Case) -> str | None:
     )
 
 
+def _other_batch_size(case: Case) -> str | None:
+    """Return a keyword under which a step's rows would be neither one prompt nor all the slots."""
+    slots = case.settings.max_num_seqs
+    allowed = {"max_batch_size": [slots], "tkg_batch_size": [slots], "ctx_batch_size": [slots, 1]}
+    return next((name for name, sizes in allowed.items() if case.on(name) not in (None, *sizes)), None)
+
+
+def layers_stand_alone(model: Architecture) -> bool:
+    """Return whether only the residual stream passes between layers, so that each can be compiled by itself."""
+    return not model.per_layer_width and not model.lending_layers
+
+
 REFUSALS = (
     Refusal(lambda c: c.settings.draft_config, f"{_OURS} takes no --draft", "Leave it out"),
     Refusal(
@@ -50,6 +63,12 @@ REFUSALS = (
         "Give vLLM --no-enable-prefix-caching, as `neuron-prep serve` does, and leave both out of --neuron-config",
     ),
     Refusal(_untaken, _OURS + " does not take {found}", "Leave it out of --neuron-config"),
+    Refusal(_other_batch_size, _OURS + " takes no {found} but --max-num-seqs", "Leave it out of --neuron-config"),
+    Refusal(
+        lambda c: c.on("layer_boundary_markers") and not layers_stand_alone(c.model),
+        "This model's layers share more than the residual stream, so layer_boundary_markers cannot set them apart",
+        "Leave it out of --neuron-config",
+    ),
     Refusal(
         lambda c: c.model.rope_changes_at and c.settings.max_model_len > c.model.rope_changes_at,
         "This model's LongRoPE takes other frequencies past {model.rope_changes_at} tokens, and the keys that are "

@@ -1,6 +1,7 @@
-"""The decoder's pieces that look at one token at a time: norms, the embedding and the MLP."""
+"""The decoder's pieces that look at one token at a time: norms, linear layers, embeddings and the MLP."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,9 +29,63 @@ def capped(x: Tensor, cap: float | None) -> Tensor:
     return torch.tanh(x / cap) * cap if cap else x
 
 
+def unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    """Divide by the root mean square along the last dimension."""
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + epsilon)
+
+
+def whole_sequence(x: Tensor, options: Any) -> Any:
+    """Return all the tokens, of which under sequence parallelism each rank has some between the layers' branches."""
+    return gather_from_sequence_parallel_region(x, TOKENS) if options.sequence_parallel_enabled else x
+
+
+def by_outputs(traits: Traits, width: int, options: Any, bias: bool = False) -> Any:
+    """Return a linear layer that reads the residual stream. Each rank makes a share of its `width` outputs."""
+    hidden = traits.model.hidden
+    return ColumnParallelLinear(hidden, width, bias=bias, gather_output=False, dtype=options.torch_dtype, pad=True)
+
+
+def by_inputs(traits: Traits, width: int, options: Any, bias: bool = False) -> Any:
+    """Return a linear layer that gives the sum over the ranks' shares of its inputs, for the residual stream."""
+    return RowParallelLinear(
+        width,
+        traits.model.hidden,
+        bias=bias,
+        input_is_parallel=True,
+        dtype=options.torch_dtype,
+        pad=True,
+        sequence_parallel_enabled=options.sequence_parallel_enabled,
+        sequence_dimension=TOKENS if options.sequence_parallel_enabled else None,
+        reduce_dtype=options.rpl_reduce_dtype,
+    )
+
+
+class Unsharded(nn.Module):
+    """A small matrix that a rank multiplies by alone, and that the library does not quantise."""
+
+    def __init__(self, outputs: int, inputs: int, options: Any) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=options.torch_dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Multiply by it."""
+        return nn.functional.linear(x, self.weight)
+
+
+class KeepsTypes(nn.Module):
+    """A module whose float32 tensors stay so when the library casts the whole model."""
+
+    def _apply(self, change: Callable[[Tensor], Tensor], *arguments: Any, **keywords: Any) -> Any:
+        def unless_cast(tensor: Tensor) -> Tensor:
+            return changed if (changed := change(tensor)).dtype == tensor.dtype else tensor
+
+        apply: Any = super()._apply
+        return apply(unless_cast, *arguments, **keywords)
+
+
 def norm(traits: Traits, size: int) -> Any:
     """Return a norm of the family's kind. A plain RMS norm is the library's, which the device has an operation for."""
-    if traits.family.centres_norms or traits.family.norm_offset:
+    if traits.family.centres_norms or traits.norm_offset:
         return _Norm(traits, size)
     return CustomRMSNorm(size, traits.epsilon)
 
@@ -45,11 +100,10 @@ class _Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if traits.has_bias("norm") else None
 
     def forward(self, x: Tensor) -> Tensor:
-        family, y = self.traits.family, x.float()
-        if family.centres_norms:
+        y = x.float()
+        if self.traits.family.centres_norms:
             y = y - y.mean(-1, keepdim=True)
-        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + self.traits.epsilon)
-        y = y * (self.weight.float() + family.norm_offset)
+        y = unit_rms(y, self.traits.epsilon) * (self.weight.float() + self.traits.norm_offset)
         return (y if self.bias is None else y + self.bias.float()).to(x.dtype)
 
 
@@ -72,20 +126,11 @@ class NormAcrossHeads(nn.Module):
 
 
 class Embedding(ParallelEmbedding):
-    """The token embedding, cut by width, times the family's constant."""
+    """A table with a row for each token, cut by width, times a constant."""
 
-    def __init__(self, traits: Traits, options: Any) -> None:
-        super().__init__(
-            traits.model.vocab,
-            traits.model.hidden,
-            dtype=options.torch_dtype,
-            shard_across_embedding=True,
-            pad=True,
-            sequence_parallel_enabled=options.sequence_parallel_enabled,
-            sequence_dimension=TOKENS,
-            tile_cc=options.tile_cc,
-        )
-        self.factor = traits.scales.embedding
+    def __init__(self, rows: int, width: int, factor: float, options: Any) -> None:
+        super().__init__(rows, width, dtype=options.torch_dtype, shard_across_embedding=True, pad=True)
+        self.factor = factor
 
     def forward(self, token_ids: Tensor) -> Tensor:
         """Look the tokens up."""
@@ -95,30 +140,16 @@ class Embedding(ParallelEmbedding):
 class Mlp(nn.Module):
     """An MLP with or without a gate, of which each rank has a share of the width."""
 
-    def __init__(self, traits: Traits, options: Any) -> None:
+    def __init__(self, traits: Traits, width: int, options: Any) -> None:
         super().__init__()
-        hidden, width = traits.model.hidden, traits.model.mlp
-        common = {"bias": traits.has_bias("mlp"), "dtype": options.torch_dtype, "pad": True}
-        self.activation = _ACTIVATIONS[traits.activation]
-        self.is_sequence_cut = options.sequence_parallel_enabled
-        self.gate_proj = None
-        if traits.family.gated:
-            self.gate_proj = ColumnParallelLinear(hidden, width, gather_output=False, **common)
-        self.up_proj = ColumnParallelLinear(hidden, width, gather_output=False, **common)
-        self.down_proj = RowParallelLinear(
-            width,
-            hidden,
-            input_is_parallel=True,
-            sequence_parallel_enabled=self.is_sequence_cut,
-            sequence_dimension=TOKENS if self.is_sequence_cut else None,
-            reduce_dtype=options.rpl_reduce_dtype,
-            **common,
-        )
+        self.options, self.activation, bias = options, ACTIVATIONS[traits.activation], traits.has_bias("mlp")
+        self.gate_proj = by_outputs(traits, width, options, bias) if traits.family.gated else None
+        self.up_proj = by_outputs(traits, width, options, bias)
+        self.down_proj = by_inputs(traits, width, options, bias)
 
     def forward(self, x: Tensor) -> Any:
         """Return the sum of all ranks' shares."""
-        if self.is_sequence_cut:
-            x = gather_from_sequence_parallel_region(x, TOKENS)
+        x = whole_sequence(x, self.options)
         if self.gate_proj is None:
             return self.down_proj(self.activation(self.up_proj(x)))
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
@@ -130,7 +161,7 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return (0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y * y * y)))).to(x.dtype)
 
 
-_ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Any] = {
     "silu": nn.functional.silu,
     "swish": nn.functional.silu,
     "gelu_pytorch_tanh": _gelu_tanh,

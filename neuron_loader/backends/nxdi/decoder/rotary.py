@@ -29,7 +29,8 @@ def rotated(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:
 
 
 def _frequencies(rope: Rope) -> list[float]:
-    plain = [rope.theta ** (-2 * index / rope.width) for index in range(rope.width // 2)]
+    turning = int(rope.proportion * rope.width / 2)
+    plain = [rope.theta ** (-2 * index / rope.width) if index < turning else 0 for index in range(rope.width // 2)]
     if rope.kind == "longrope":
         return [frequency / factor for frequency, factor in zip(plain, rope.short_factors, strict=True)]
     shares = (_stretched_share(rope, index, frequency) for index, frequency in enumerate(plain))
