@@ -29,6 +29,7 @@ pytest.importorskip("transformers")
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 8, "vocab_size": 50}
 PATCHES = {"tnx": tnx_patches, "nxdi": nxdi_patches, "optimum": optimum_patches}
 WINDOW, WIDE = {"model_type": "mistral", "sliding_window": 256}, {"hidden_size": 2048}
+UNQUANTISED_HEAD = {"quantized": True, "modules_to_not_convert": ["lm_head"]}
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
 
 
@@ -47,6 +48,8 @@ def case_of(layout, fields, settings):
         ("tnx", WIDE, {}, None),
         ("nxdi", {"vocab_size": 51}, {}, "unmasked vocabulary"),
         ("nxdi", {"vocab_size": 51}, {"own_keywords": {"on_device_sampling_config": {}}}, None),
+        ("nxdi", {"vocab_size": 51}, {"own_keywords": {"quantized": True}}, None),
+        ("nxdi", {"vocab_size": 51}, {"own_keywords": UNQUANTISED_HEAD}, "unmasked vocabulary"),
         ("nxdi", WINDOW, {"own_keywords": {"enable_bucketing": True}}, "keys padded to the window"),
         ("nxdi", WINDOW, {"prompt_buckets": (255, 2048)}, None),
         ("nxdi", WINDOW, {"max_model_len": 128}, None),

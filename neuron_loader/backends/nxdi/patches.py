@@ -86,10 +86,16 @@ def _keys_padded_to_the_window() -> Replacement:
     return attention, "get_last_kv_window", padded
 
 
+def _masks_real_tokens(case: Case) -> bool:
+    """Return whether NxDI trims the vocabulary's padding and then masks it too. A head in 8 bits trims nothing."""
+    is_quantized = case.on("quantized") and not any(it in "lm_head" for it in case.on("modules_to_not_convert") or ())
+    return case.on("on_device_sampling_config") is None and case.model.vocab % case.tp != 0 and not is_quantized
+
+
 GRAPH_PATCHES = (
     GraphPatch(
         "unmasked vocabulary",
-        lambda c: c.on("on_device_sampling_config") is None and c.model.vocab % c.tp,
+        _masks_real_tokens,
         lambda: unmasked_vocabulary(import_module(f"{_PACKAGE}.models.model_base")),
     ),
     GraphPatch("keys padded to the window", _gathers_past_the_prompt, _keys_padded_to_the_window),

@@ -129,7 +129,9 @@ def test_an_option_changes_no_logit_of_a_later_family(replayed, name, keywords):
 @pytest.mark.parametrize(("name", "quantize"), [("gemma4", "fp8"), ("qwen3_5", "int8")])
 def test_8_bits_give_the_logits_of_a_later_family_s_stored_weights(replayed, name, quantize):
     answers, _, folder = replayed(name, quantize=quantize, tp=2)
-    np.testing.assert_allclose(answers, recorded.cpu_logits(open_model(folder), recorded.SHORT), atol=1e-4)
+    tokens, padding = np.hsplit(answers, [recorded.VOCAB])  # which a head in 8 bits keeps
+    np.testing.assert_allclose(tokens, recorded.cpu_logits(open_model(folder), recorded.SHORT), atol=1e-4)
+    assert (padding < -1e30).all()
 
 
 @pytest.mark.parametrize("name", recorded.ADAPTED)
