@@ -64,6 +64,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tp", type=int, default=2)
     parser.add_argument("--layout", nargs="+", default=["nxdi", "tnx"])
     parser.add_argument("--bfloat16", action="store_true", help="also time transformers in bfloat16")
     arguments = parser.parse_args()
@@ -74,8 +75,8 @@ def main():
         runners["transformers, bfloat16"] = their_sequences(arguments.model, torch.bfloat16)
     with tempfile.TemporaryDirectory() as scratch:
         for layout in arguments.layout:
-            options = {"out": Path(scratch, layout), "layout": layout, "tp": 2, "for_vllm": "none", "compile": "skip"}
-            runners[f"ours, {layout}"] = our_sequences(prepare(arguments.model, **options).path)
+            options = {"out": Path(scratch, layout), "layout": layout, "for_vllm": "none", "compile": "skip"}
+            runners[f"ours, {layout}"] = our_sequences(prepare(arguments.model, tp=arguments.tp, **options).path)
         rounds = [[run_round(start(), ids) for start in runners.values()] for _ in range(arguments.rounds)]
     expected = rounds[0][0][2]
     print("| Model | Prompt, s | Step, ms | Logits' distance from float32 |\n|---|---|---|---|")
