@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from neuron_loader.capacity.estimates import Stage
+from neuron_loader.capacity.estimates import Stage, first_start_seconds
 from neuron_loader.capacity.fit import Shapes
 from neuron_loader.capacity.search import Degree, Placement
 from neuron_loader.display import html_table
@@ -166,7 +166,18 @@ def described(graphs: GraphSet) -> str:
 
 def rough_time(stage: Stage) -> str:
     """Return a stage's time as a range, such as `3 min to 4 min`."""
-    times = (stage.least_seconds, stage.most_seconds)
+    return _range(stage.least_seconds, stage.most_seconds)
+
+
+def start_times(forecast: Forecast) -> str:
+    """Return how long a first start and a later one are likely to take, in a sentence."""
+    *together, load = forecast.stages
+    order = f"{' and '.join(stage.name for stage in together)}{' together' if together[1:] else ''}, then load"
+    first = _range(*first_start_seconds(forecast.stages))
+    return f"A first start takes {first} ({order}), and a later one {rough_time(load)}."
+
+
+def _range(*times: int) -> str:
     return " to ".join(dict.fromkeys(f"{time} s" if time < 90 else f"{time / 60:.0f} min" for time in times))
 
 
@@ -189,6 +200,7 @@ def _rows(forecast: Forecast) -> list[tuple[str, str]]:
         memory = format_size(stage.host_bytes) + (" and the compiler" if stage.name == "compile" else "")
         text = f"{memory} (unmodified vLLM {format_size(stage.stock_host_bytes)}), {rough_time(stage)}"
         rows.append((f"To {stage.name} (estimate)", text))
+    rows.append(("In all (estimate)", start_times(forecast)))
     rows += [("Disk", format_size(forecast.disk_bytes)), ("Download", format_size(forecast.download_bytes))]
     for heading, places in (("Instances", forecast.instances), ("In 8 bits", forecast.instances_in_8_bits)):
         listed = (f"{each.instance} (tp {each.tp}{', with a warning' if each.warning else ''})" for each in places)

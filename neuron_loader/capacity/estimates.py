@@ -11,10 +11,12 @@ from neuron_loader.backends import BACKENDS
 from neuron_loader.capacity.fit import kv_bytes
 from neuron_loader.capacity.subjects import Cut, Subject
 from neuron_loader.host.instances import Instance
+from neuron_loader.io.schemes import is_url
 from neuron_loader.units import MiB, format_size
 
 _DEFAULT_VOLUME = 125 * MiB  # a second, from EBS gp3
 _COMPILE_SECONDS = (226, 900)  # as published for 7 and 8 billion parameters
+_STREAMED = ("tnx",)  # layouts whose weights go from S3 to the device through no disk
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,27 @@ def estimate_stages(subject: Subject, cut: Cut, instance: Instance, max_memory: 
 
     moved = max(0, subject.source_bytes - subject.download_bytes) + weights.nbytes
     converting = on_disk(moved, subject.download_bytes / instance.network_rate)
+    loading = on_disk(weights.nbytes)
+    if not subject.source_bytes and is_url(subject.name):
+        fetching = math.ceil(weights.nbytes / instance.network_rate)
+        uncached = max(0, weights.nbytes + memory.load - instance.usable_host_bytes)  # is written, and read back
+        loading = (fetching, fetching)
+        if settings.layout not in _STREAMED:
+            (fast, slow), (fast_again, slow_again) = on_disk(weights.nbytes, fetching), on_disk(uncached)
+            loading = fast + fast_again, slow + slow_again
     stages = (
         Stage("convert", max_memory, memory.stock_convert, *converting),
         Stage("compile", memory.trace, memory.stock_trace, *_COMPILE_SECONDS),
-        Stage("load", memory.load, memory.stock_load, *on_disk(weights.nbytes)),
+        Stage("load", memory.load, memory.stock_load, *loading),
     )
     return stages if subject.source_bytes else stages[1:]
+
+
+def first_start_seconds(stages: Sequence[Stage]) -> tuple[int, int]:
+    """Return the least and most seconds for all the stages. Converting and compiling run together, and loading last."""
+    *together, load = stages
+    least, most = max(each.least_seconds for each in together), max(each.most_seconds for each in together)
+    return least + load.least_seconds, most + load.most_seconds
 
 
 def host_warnings(stages: Sequence[Stage], instance: Instance) -> Iterator[str]:

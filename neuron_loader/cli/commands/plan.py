@@ -82,6 +82,8 @@ def _graph_sets(forecast: "Forecast") -> Iterator[str]:
 
 
 def _details(forecast: "Forecast") -> Iterator[str]:
+    from neuron_loader.api.forecast import start_times
+
     yield f"The margin includes {format_size(forecast.activation_bytes)} for the longest prompt's activations."
     if forecast.sets is None:  # a folder has only the one degree
         yield _heading("Weights and KV cache a core, by TP degree")
@@ -89,6 +91,7 @@ def _details(forecast: "Forecast") -> Iterator[str]:
     yield _heading(f"Estimated host memory, of {format_size(forecast.host_bytes)}, and time")
     yield table(_host_rows(forecast))
     yield "  The compiler's own memory comes on top."
+    yield _wrap(start_times(forecast))
     yield f"  Disk {format_size(forecast.disk_bytes)}, download {format_size(forecast.download_bytes)}"
     yield from _instances(forecast)
 
