@@ -78,30 +78,31 @@ def counter(progress: Progress | None, stage: str, total: int) -> Callable[[int]
 
 
 class Meter:
-    """Puts progress events into words, with the rate and time left since their stage began."""
+    """Puts progress events into words, with the rate and time left since their stage began. Stages may overlap."""
 
     def __init__(self, seconds_between_lines: float = 10) -> None:
         self._seconds_between_lines = seconds_between_lines
-        self._first: Event | None = None
-        self._began = self._last_line = 0.0
+        self._firsts: dict[tuple[str, int], tuple[int, float]] = {}
+        """What each unfinished stage had done when it was first seen, and when that was."""
+        self._last_lines: dict[str, float] = {}
 
     def due(self, event: Event) -> bool:
         """Return whether a log should get a line for this event: the first and last of a stage, and a few between."""
         now = time.monotonic()
-        due = self._starts_stage(event) or event.done >= event.total
-        if due := due or now - self._last_line >= self._seconds_between_lines:
-            self._last_line = now
+        due = (event.message, event.total) not in self._firsts or event.done >= event.total
+        if due := due or now - self._last_lines.get(event.message, 0) >= self._seconds_between_lines:
+            self._last_lines[event.message] = now
         return due
 
     def describe(self, event: Event) -> str:
         """Return the event's figures, such as `1 GiB of 4 GiB, 200 MiB/s, 15.4 s left`."""
-        if self._starts_stage(event):
-            self._first, self._began = event, time.monotonic()
-        assert self._first is not None
+        first, began = self._firsts.setdefault((event.message, event.total), (event.done, time.monotonic()))
+        if event.done >= event.total:
+            self._firsts.pop((event.message, event.total), None)
         if event.unit == "bytes":
             parts = [f"{format_size(event.done)} of {format_size(event.total)}"]
-            seconds = time.monotonic() - self._began
-            rate = (event.done - self._first.done) / max(seconds, 1e-6)
+            seconds = time.monotonic() - began
+            rate = (event.done - first) / max(seconds, 1e-6)
             if rate and event.done >= event.total:
                 parts.append(f"{format_size(rate)}/s")
             elif rate and seconds >= _SETTLING_SECONDS:
@@ -111,6 +112,3 @@ class Meter:
         if event.budget:
             parts.append(f"memory {format_size(event.memory)} of {format_size(event.budget)}")
         return ", ".join(parts)
-
-    def _starts_stage(self, event: Event) -> bool:
-        return self._first is None or (self._first.message, self._first.total) != (event.message, event.total)

@@ -36,7 +36,7 @@ from neuron_loader.units import format_size, parse_size
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Compiled", "compile", "compile_folder", "with_graphs"]
+__all__ = ["Compiled", "compile", "compile_folder", "compile_request", "with_graphs"]
 
 T = TypeVar("T")
 
@@ -79,11 +79,12 @@ def compile_folder(
     folder: Folder, settings: Settings, progress: Progress | None, compile_options: CompileOptions
 ) -> Compiled:
     """Compile an open folder for exactly these settings."""
+    return with_graphs(compile_request, folder, settings, progress, compile_options)
 
-    def compile_as(request: Request) -> Compiled:
-        return replace(BACKENDS[settings.layout].compile(request), fallbacks=request.fallbacks)
 
-    return with_graphs(compile_as, folder, settings, progress, compile_options)
+def compile_request(request: Request) -> Compiled:
+    """Make one attempt at a request's graphs."""
+    return replace(BACKENDS[request.settings.layout].compile(request), fallbacks=request.fallbacks)
 
 
 def with_graphs(

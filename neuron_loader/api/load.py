@@ -13,10 +13,12 @@ from neuron_loader.display import notebook_progress
 from neuron_loader.doctor.remedies.explain import explaining
 from neuron_loader.errors import explaining_os_errors
 from neuron_loader.events import Progress
+from neuron_loader.host.stages import timed_start
 from neuron_loader.options.keywords import takes_options
 from neuron_loader.options.resolve import settings_for
 from neuron_loader.options.settings import DEFAULT_MAX_MEMORY, Settings
 from neuron_loader.options.table import Options
+from neuron_loader.store.disk.loading import fetching_ahead
 from neuron_loader.store.formats.manifest import Folder, open_folder
 from neuron_loader.store.remote.mirror import find_anywhere
 
@@ -43,7 +45,7 @@ def load(
     """
     progress = progress or notebook_progress()
     compile_options = CompileOptions(compile_memory, cached_only, no_fallback, ray)
-    with explaining_os_errors():
+    with explaining_os_errors(), timed_start(progress):
         if folder := find_anywhere(path_or_model, progress):
             settings = settings_for(folder, options, newest_settings(folder, options))
         else:
@@ -66,5 +68,5 @@ def load_folder(folder: Folder, settings: Settings, progress: Progress | None, c
 
     A failure of the library or the runtime that `doctor` knows becomes our error, with that remedy.
     """
-    with explaining(folder.name, settings.tp):
+    with explaining(folder.name, settings.tp), fetching_ahead(folder, settings.ranks, progress):
         return with_graphs(BACKENDS[settings.layout].load, folder, settings, progress, compile_options)

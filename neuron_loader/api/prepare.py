@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,11 @@ from neuron_loader.checkpoint.auxiliary import has_tokenizer
 from neuron_loader.compiling.sets import Compiled, CompileOptions
 from neuron_loader.compiling.toolchain import find_toolchain, require_recent
 from neuron_loader.display import html_table, notebook_progress
-from neuron_loader.errors import NeuronLoaderError, ToolchainError, explaining_os_errors
+from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainError, explaining_os_errors
 from neuron_loader.events import Progress, note, warn
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.memory import peak_rss
+from neuron_loader.host.stages import timed_start
 from neuron_loader.io.limits import keeping_to
 from neuron_loader.io.schemes import is_url
 from neuron_loader.options.keywords import takes_options
@@ -30,15 +31,17 @@ from neuron_loader.options.table import Options, checked, in_groups, to_flags
 from neuron_loader.paths import cache_root, user_path
 from neuron_loader.store.formats.manifest import read_manifest
 from neuron_loader.store.formats.records import DamagedError
-from neuron_loader.store.prepare.job import PrepareJob, Provided
+from neuron_loader.store.prepare.job import PrepareJob, Provided, SideWork
 from neuron_loader.store.prepare.on_disk import provide_on_disk
 from neuron_loader.stream.budget import Budget
-from neuron_loader.units import format_duration, format_size, type_name
+from neuron_loader.units import MiB, format_duration, format_size, type_name
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from neuron_loader.io.bucket import Bucket
+
+_LATER_IMPORTS = 16 * MiB  # what is loaded between our look at the budget and the conversion's own
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,13 @@ def prepare(
     """Write the per-rank files of `model` to `out` or the cache, adding at most `max_memory` to this process.
 
     `model` is a hub id, a folder or `s3://bucket/prefix`, and `out` either of the last two.
+    Any graphs are compiled meanwhile, so `progress` may be called from several threads.
     The keywords mirror `neuron-prep`'s flags.
     """
     began, progress = time.monotonic(), progress or notebook_progress()
     budget = max_memory if isinstance(max_memory, Budget) else Budget.added(max_memory)
     given = checked(options)
-    with explaining_os_errors():
+    with explaining_os_errors(), timed_start(progress), ExitStack() as held:
         destination = _open_out(out, progress)
         given = {**_inherited(destination, given, progress), **given}
         target = find_instance(instance)
@@ -131,17 +135,22 @@ def prepare(
         why_not = _why_not_compile("require" if (cached_only or ray) and compile == "auto" else compile, settings)
 
         job = PrepareJob(checkpoint, settings, plan, storage_of(checkpoint.config, settings), budget, progress)
+        if not why_not:
+            from neuron_loader.api.compile_early import compiling_early
+
+            early = held.enter_context(
+                compiling_early(job, CompileOptions(compile_memory, cached_only, no_fallback, ray))
+            )
+            job = _with_side_work(job, early, destination)
         with _provide(job, destination, force, compiling=not why_not) as (folder, path, cached):
             seconds, peak = time.monotonic() - began, peak_rss()
             graphs = None
             if why_not:
                 note(progress, f"The weights are ready, and the graphs are not compiled: {why_not}")
             else:
-                from neuron_loader.api.compile import compile_folder
-
                 note(progress, f"The weights are ready {'in' if folder.name == str(path) else 'to replace'} {path}")
-                compile_options = CompileOptions(compile_memory, cached_only, no_fallback, ray)
-                graphs = compile_folder(folder, settings, progress, compile_options)
+                with keeping_to(budget) if folder.origin else nullcontext():  # for graphs that are fetched from S3
+                    graphs = early.finish(folder)
     graphs = graphs and graphs.moved(folder.path, path)
     return Prepared(path, checkpoint.name, settings, cached, folder.manifest.nbytes, seconds, peak, graphs)
 
@@ -182,6 +191,21 @@ def _inherited(out: Path | Bucket | None, given: Mapping[str, Any], progress: Pr
     if options:
         note(progress, f"Keeping {' '.join(to_flags(options))}, from the folder that is there already.")
     return options
+
+
+def _with_side_work(job: PrepareJob, work: SideWork, out: Path | Bucket | None) -> PrepareJob:
+    """Return the job with `work` beside its conversion, unless the budget is too small for both."""
+    shared, sending = replace(job, side_work=work), 0
+    if out is not None and not isinstance(out, Path):
+        from neuron_loader.store.prepare.in_s3 import least_upload_memory
+
+        sending = least_upload_memory(job.plan)
+    try:
+        shared.buffers_leaving(sending + _LATER_IMPORTS)
+    except ResourceError:
+        note(job.progress, "--max-memory or the host leaves no room to compile while converting, so that comes after.")
+        return job
+    return shared
 
 
 def _provide(

@@ -32,7 +32,7 @@ from neuron_loader.store.formats.manifest import (
 from neuron_loader.store.prepare.job import PrepareJob
 from neuron_loader.store.prepare.reuse import compare_with_source
 from neuron_loader.store.remote.folder import RemoteFolder, is_remote, require_remote
-from neuron_loader.store.remote.mirror import mirror_path, mirrored_at, open_origin
+from neuron_loader.store.remote.mirror import is_unfetched, mirror_path, mirrored_at, open_origin
 from neuron_loader.stream.budget import Budget
 
 _SHOWN = 10
@@ -187,6 +187,8 @@ def _second_opinion(stored: Sources, manifest: Manifest, faults: Iterable[Fault]
 def _check_sets(root: Path, manifest: Manifest, progress: Progress | None) -> Iterator[Fault]:
     """Check each set of graphs, and what a library finds where our links should be: copying may have followed them."""
     for path in entry_paths(root / GRAPHS):
+        if mirrored_at(root) and is_unfetched(path):
+            continue
         inside = f"{GRAPHS}/{path.name}"
         try:
             check_entry(path)

@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from neuron_loader.events import Event, Meter, logger
 from neuron_loader.terminal import HIDDEN, printable, redact
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, TaskID
 
 _EXACT_FIELDS = ("path", "paths", "prompt", "text")  # a program needs these as they are, whatever they look like
 _UNBROKEN = re.compile(r"`[^`]*`\S*|(?<=: )(?:neuron-prep|pip|sudo|vllm) .*|(?:--[\w-]+|tp) \d\S*|\S+ [KMGT]iB\S*|\S+")
@@ -52,10 +53,12 @@ class Printer:
 
 
 class Display:
-    """A progress callback for stderr: a live bar on a terminal, and an occasional plain line in a pipe or a log."""
+    """A progress callback for stderr: a live bar for each stage on a terminal, and occasional lines in a log."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
+        self._rows: dict[str, TaskID] = {}
+        self._lock = threading.Lock()  # stages that overlap report from their own threads
         self._meter = Meter()
         self._stages: dict[str, float] = {}  # when each unfinished one began
         self._live = sys.stderr.isatty() and not logger.isEnabledFor(logging.DEBUG)
@@ -63,6 +66,10 @@ class Display:
             import rich.progress  # noqa: F401  (now, so that the memory budget counts it)
 
     def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if event.kind != "progress":
             text = f"warning: {event.message}" if event.kind == "warning" else event.message
             print(wrap(text, sys.stderr), file=sys.stderr)
@@ -74,7 +81,8 @@ class Display:
             print(printable(f"{event.message}: {self._meter.describe(event)}"), file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        """Take the bar off the screen."""
+        """Take the bars off the screen."""
+        self._rows.clear()
         if self._bar:
             self._bar.stop()
             self._bar = None
@@ -94,12 +102,14 @@ class Display:
         if self._bar is None:
             columns = TextColumn("{task.description}", markup=False), BarColumn(None), "{task.fields[figures]}"
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-            self._bar.add_task("", figures="")
             self._bar.start()
-        stage, figures = printable(event.message), self._meter.describe(event)
-        task = self._bar.task_ids[0]
-        self._bar.update(task, description=stage, completed=event.done, total=event.total, figures=figures)
+        if event.message not in self._rows:
+            self._rows[event.message] = self._bar.add_task(printable(event.message), figures="")
+        figures = self._meter.describe(event)
+        self._bar.update(self._rows[event.message], completed=event.done, total=event.total, figures=figures)
         if event.done >= event.total:
+            self._bar.remove_task(self._rows.pop(event.message))
+        if not self._rows:
             self.close()
 
 

@@ -25,6 +25,7 @@ from neuron_loader.compiling.toolchain import Toolchain, find_compiler
 from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError, ToolchainError
 from neuron_loader.events import Progress, logger, note, warn
 from neuron_loader.host.packages import installed_version
+from neuron_loader.host.stages import stage
 from neuron_loader.paths import logs_dir
 from neuron_loader.store.cache.entries import Usage
 from neuron_loader.store.cache.logs import new_log
@@ -110,7 +111,8 @@ class Cluster:
     def _collect(self, pending: Any, job: Job) -> tuple[str, bytes]:
         """Return the worker's name, and its answer."""
         try:
-            self._wait(pending, job)
+            with stage("compiling", "Ray"):
+                self._wait(pending, job)
             worker, differing, answer = self.ray.get(pending)
         except (self.ray.exceptions.RayError, ConnectionError) as error:
             raise NeuronLoaderError(

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -125,7 +126,7 @@ class _Threads:
 
         self.shares[index] = share
         # A daemon, since one that is waiting for another process's lock cannot be told to stop.
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
 
     def run_alone(self, index: int) -> Usage:
         """Do one work in this thread, with the whole host."""

@@ -16,6 +16,7 @@ from neuron_loader.options.settings import Settings
 from neuron_loader.paths import graphs_dir, key_of, weights_dir
 from neuron_loader.store.cache.entries import Entry, Usage, file_record, link_or_copy, list_entries, obtain
 from neuron_loader.store.formats.manifest import GRAPHS, Folder
+from neuron_loader.store.remote.mirror import fetch_set, is_unfetched
 
 SHAPE_OPTIONS = ("max_model_len", "max_num_seqs", "prompt_buckets", "token_buckets", "for_vllm")
 _MODEL_FIELDS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size", "rope_theta", "rope_scaling")
@@ -142,7 +143,10 @@ def find_graph(folder: Folder, file_name: str, key_fields: Mapping[str, Any]) ->
 
     So a folder that was compiled elsewhere needs no cache here, and brings graphs for the others too.
     """
-    for entry in _sets_holding(folder, file_name, key_of(key_fields)):
+    holding = list(_sets_holding(folder, file_name, key_of(key_fields)))
+    for entry in sorted(holding, key=lambda entry: is_unfetched(entry.path)):
+        if is_unfetched(entry.path) and entry.path.parent == sets_dir(folder):
+            fetch_set(folder, entry.path.name, None)
         with suppress(FileNotFoundError):
             if file_record(entry.path / file_name) == entry.files.get(file_name):
                 logger.debug("Found %s in %s", file_name, entry.path)

@@ -9,8 +9,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
@@ -21,6 +22,7 @@ from neuron_loader.compiling import guard
 from neuron_loader.errors import NeuronLoaderError, ResourceError, ToolchainError
 from neuron_loader.events import Event, Progress, logger
 from neuron_loader.host.memory import available_memory, free_swap
+from neuron_loader.host.stages import stage
 from neuron_loader.paths import text_or_empty
 from neuron_loader.store.cache.entries import Usage
 from neuron_loader.store.cache.logs import new_log
@@ -46,6 +48,7 @@ _OUT_OF_MEMORY = re.compile(
     r"\[F137\]|\bMemoryError\b|std::bad_alloc|Signals\.SIGKILL|neuronx-cc failed with (?:-9|137|247)\b"
 )
 _BROKEN_INSTALL = re.compile(r"^(?:ModuleNotFound|Import)Error\b|cannot open shared object file")
+_room: ContextVar[Callable[[], int]] = ContextVar("room", default=lambda: 0)
 
 
 class JobError(NeuronLoaderError):
@@ -89,6 +92,20 @@ class Job:
     """For a job in a thread, which no Ctrl-C reaches."""
 
 
+@contextmanager
+def leaving_room(room: Callable[[], int]) -> Iterator[None]:
+    """Lower the limits that we choose for jobs by `room()` bytes, which other work of ours may yet take."""
+    token = _room.set(room)
+    try:
+        yield
+    finally:
+        _room.reset(token)
+
+
+def _less_room(limit: int) -> int:
+    return limit - min(_room.get()(), limit // 2)
+
+
 def memory_and_swap() -> int:
     """Return what a child could still take before the kernel kills something."""
     return available_memory() + free_swap()
@@ -97,7 +114,7 @@ def memory_and_swap() -> int:
 def memory_to_share() -> int:
     """Return what compilers that run together may take. It leaves out swap, over which they would only fight."""
     available = available_memory()
-    return available - _margin(available)
+    return _less_room(available - _margin(available))
 
 
 def memory_of(process: psutil.Process) -> int:
@@ -122,13 +139,16 @@ def _margin(available: int) -> int:
 def run_watched(command: Sequence[str], job: Job) -> Usage:
     """Run `command` to a successful end, or raise an error that quotes it and names its log."""
     free = memory_and_swap()
-    limit = job.memory or free - _margin(free)
+
+    def limit() -> int:
+        return job.memory or _less_room(free - _margin(free))
+
     # Other programs may grow meanwhile, so some room must stay free. A limit that was given stands alone.
     reserve = 0 if job.memory else _margin(free) // 2
     output = job.scratch / "output.log"
     variables = [f"{name}={value}" for name, value in job.environment.items()]
     shown = shell_command(["env", *variables, *command] if variables else command)
-    logger.debug("%s, within %s of the %s free: %s", job.title, format_size(limit), format_size(free), shown)
+    logger.debug("%s, within %s of the %s free: %s", job.title, format_size(limit()), format_size(free), shown)
     began = time.monotonic()
     (job.scratch / _DEBUG_LOG).write_bytes(b"")
     with output.open("wb") as log:
@@ -142,16 +162,15 @@ def run_watched(command: Sequence[str], job: Job) -> Usage:
             start_new_session=True,  # a Ctrl-C, or a kill of our group, must leave the guard to clean up
         )
     try:
-        with (job.scratch / _DEBUG_LOG).open(errors="replace") as debug_log:
+        with stage("compiling", "compiler"), (job.scratch / _DEBUG_LOG).open(errors="replace") as debug_log:
             peak, stopped = _watch(child, job, limit, reserve, debug_log)
             _relay(debug_log, job)
     finally:
         _stop(child)
     logger.debug("%s ended with status %s, at a peak of %s", job.title, child.returncode, format_size(peak))
     if stopped:
-        cause = f"over its limit of {format_size(limit)}" if peak > limit else "as the host was running out of memory"
         log_path = _keep_log(output, job)
-        raise _out_of_memory(job, f"{job.title} was stopped at {format_size(peak)}, {cause}. Its log is {log_path}.")
+        raise _out_of_memory(job, f"{job.title} was stopped at {format_size(peak)}, {stopped}. Its log is {log_path}.")
     if child.returncode:
         raise _failure(job, child.returncode, peak, _keep_log(output, job))
     return Usage(peak, time.monotonic() - began)
@@ -193,25 +212,29 @@ def _python_calling(function: Callable[[], None]) -> list[str]:
     ]
 
 
-def _watch(child: "subprocess.Popen[bytes]", job: Job, limit: int, reserve: int, debug_log: TextIO) -> tuple[int, bool]:
-    """Wait for the child. Returns its tree's peak memory, and whether it has to be stopped."""
+def _watch(
+    child: "subprocess.Popen[bytes]", job: Job, current_limit: Callable[[], int], reserve: int, debug_log: TextIO
+) -> tuple[int, str | None]:
+    """Wait for the child. Returns its tree's peak memory, and why it has to be stopped, if it has."""
     root, peak = psutil.Process(child.pid), 0
     began = reported = time.monotonic()
     while child.poll() is None:
         if job.stop and job.stop.is_set():
             raise Stopped
         _relay(debug_log, job)
-        memory = _tree_memory(root, limit)
+        memory = _tree_memory(root, limit := current_limit())
         peak = max(peak, memory)
-        if memory > limit or (reserve and memory_and_swap() < reserve):
-            return peak, True
+        if memory > limit:
+            return peak, f"over its limit of {format_size(limit)}"
+        if reserve and memory_and_swap() < reserve:
+            return peak, "as the host was running out of memory"
         if job.progress and time.monotonic() - reported >= _REPORT_SECONDS:
             reported = time.monotonic()
             job.progress(Event("progress", job.title, 0, 1, "steps", memory, limit))
         time.sleep(_POLL_SECONDS)
     if job.progress and reported > began and not child.returncode:
-        job.progress(Event("progress", job.title, 1, 1, "steps", peak, limit))
-    return peak, False
+        job.progress(Event("progress", job.title, 1, 1, "steps", peak, current_limit()))
+    return peak, None
 
 
 def _relay(debug_log: TextIO, job: Job) -> None:

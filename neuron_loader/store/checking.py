@@ -253,21 +253,25 @@ def _fetch_header(source: ByteSource, record: FileRecord) -> bytes:
 
 
 def _parse_header(source: ByteSource, header: bytes, record: FileRecord) -> dict[str, SourceTensor]:
+    if checksum(header) != record.checksum:
+        return {}
     try:
-        return read_safetensors(_HeaderOnly(source, header)) if checksum(header) == record.checksum else {}
+        return read_safetensors(HeaderOnly(source.name, source.size, header))
     except InputError:
         return {}
 
 
-class _HeaderOnly(ByteSource):
+class HeaderOnly(ByteSource):
     """A file of which only the header can be read."""
 
-    def __init__(self, whole: ByteSource, header: bytes) -> None:
-        self.name, self.identity, self._size, self._header = whole.name, whole.identity, whole.size, header
+    def __init__(self, name: str, size: int, header: bytes) -> None:
+        self.name, self.identity, self._size, self._header = name, name, size, header
 
     @property
     def size(self) -> int:
+        """Return the size of the whole file."""
         return self._size
 
     def stream(self, offset: int, size: int, cancelled: Event | None = None) -> Iterator[bytes]:
+        """Yield those of these bytes that lie in the header."""
         yield self._header[offset : offset + size]

@@ -42,6 +42,7 @@ from neuron_loader.store.formats.manifest import Folder, is_prepared
 from neuron_loader.store.remote.mirror import open_anywhere
 from neuron_loader.vllm import load_format, plugin_options, refusals
 from neuron_loader.vllm.command_line import Launch
+from neuron_loader.vllm.head_start import begin_fetching
 from neuron_loader.vllm.plugin import OFF_SWITCH, is_switched_off
 from neuron_loader.vllm.takeover import local_model
 
@@ -228,6 +229,8 @@ def _plan_for_library(
             _prepare_first(launch, request, progress, dry_run)
         if settings.draft_config:
             _name_the_draft(launch, settings)
+        if folder and not dry_run:
+            begin_fetching(folder, settings.ranks)
 
     if folder or launch.model != request.name:
         launch.add("--served-model-name", request.name, *_other_names(request.name, folder))
@@ -276,9 +279,16 @@ def _prepare_first(launch: Launch, request: ServeRequest, progress: Progress, dr
         note(progress, f"A real start first converts {request.name}, and puts the folder in place of PREPARED_FOLDER.")
         launch.model = "PREPARED_FOLDER"
     else:
-        launch.model = str(prepare(launch.model, compile="skip", progress=progress, **options).path)
+        options |= in_groups(request.work, "compiler") if _knows_the_graphs(launch, request) else {"compile": "skip"}
+        launch.model = str(prepare(launch.model, progress=progress, **options).path)
     request.options = cast(Options, {name: v for name, v in request.options.items() if TABLE[name].group != "source"})
     launch.drop("--revision", takes_value=True)
+
+
+def _knows_the_graphs(launch: Launch, request: ServeRequest) -> bool:
+    """Return whether to compile while converting. Some of vLLM's settings reach the graphs only through the plugin."""
+    has_buckets = launch.environ.keys() & set(BACKENDS[str(request.options["layout"])].vllm.bucket_variables)
+    return not (has_buckets or launch.given.get("enable_prefix_caching") or request.work.get("cached_only"))
 
 
 def _other_names(name: str, folder: Folder | None) -> list[str]:

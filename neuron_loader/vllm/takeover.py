@@ -35,6 +35,7 @@ from neuron_loader.errors import (
 from neuron_loader.events import Progress, note
 from neuron_loader.host.instances import find_instance
 from neuron_loader.host.packages import installed_version, release
+from neuron_loader.host.stages import timed_start
 from neuron_loader.host.vllm_eras import ERAS, OPTIMUM, Loader, Vllm, installed_vllm, numbered
 from neuron_loader.io.hub import HubFolder
 from neuron_loader.io.schemes import is_url
@@ -248,7 +249,17 @@ def _is_our_limit(error: Exception, loader: Loader) -> bool:
 
 def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any]) -> Any:
     """Return the library's model for vLLM's `arguments`, preparing it on a miss. `config` is as vLLM read it."""
-    progress, options = log_progress(), _options(loader, arguments, extras, None)
+    with timed_start(progress := log_progress()):
+        folder, settings = _provide(model, config, loader, arguments, extras, progress)
+        note(progress, f"Loading {folder.name}")
+        return load.load_folder(folder, settings, progress, CompileOptions(**in_groups(extras, "compiler")))
+
+
+def _provide(
+    model: str, config: Any, loader: Loader, arguments: Mapping[str, Any], extras: dict[str, Any], progress: Progress
+) -> tuple[Folder, Settings]:
+    """Return the prepared folder to load, found or made, and the settings that vLLM asks for."""
+    options = _options(loader, arguments, extras, None)
     if folder := find_anywhere(model, progress):
         if folder.manifest.settings.draft_config and not options.get("draft"):
             raise _unexpected_draft()
@@ -260,17 +271,13 @@ def _load(model: str, config: Any, loader: Loader, arguments: Mapping[str, Any],
         # `load_weights` is not told of --revision, but the config remembers the commit that it was read from.
         source, revision = _as_the_user_named_it(model, getattr(config, "_commit_hash", None))
         run = functools.partial(prepare, source, revision=revision, progress=progress, **in_groups(extras, "host"))
-        if in_groups(extras, "source") or extras.get("cached_only"):
-            folder = open_folder(run(compile="skip", **options).path)
-            if in_groups(extras, "source").keys() - {"draft", "hf_overrides"} and extras.get("adapter") != NO_ADAPTER:
-                _require_same_tokenizer(model, revision, config, folder)
-            if extras.get("cached_only"):  # the graphs in the cache may be ones that sample on the device
-                options = _options(loader, arguments, extras, folder)
+        if extras.get("cached_only"):  # the graphs in the cache may be ones that sample on the device
+            options = _options(loader, arguments, extras, open_folder(run(compile="skip", **options).path))
         prepared = run(**in_groups(extras, "compiler"), **options)
         folder, settings = open_folder(prepared.path), prepared.settings
-
-    note(progress, f"Loading {folder.name}")
-    return load.load_folder(folder, settings, progress, CompileOptions(**in_groups(extras, "compiler")))
+        if in_groups(extras, "source").keys() - {"draft", "hf_overrides"} and extras.get("adapter") != NO_ADAPTER:
+            _require_same_tokenizer(model, revision, config, folder)
+    return folder, settings
 
 
 def _require_same_tokenizer(model: str, revision: str | None, config: Any, folder: Folder) -> None:

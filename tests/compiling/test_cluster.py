@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import neuron_loader
-from neuron_loader.units import GiB
+from neuron_loader.units import GiB, MiB
 from tests.compiling.test_supervisor import wait_until
 from tests.doubles import nxdi, tnx
 from tests.reference.models import tiny_llama
@@ -121,6 +121,27 @@ def test_nxdis_job_goes_to_the_large_node_from_outside_and_without_the_weights(c
     assert Path(result["path"], "model.pt").stat().st_size and not result["graphs"][0]["cached"]
     assert not list((cluster.home / "large").glob("neuron-loader-*"))
     finish(start("compile", prepared(tmp_path / "other", "nxdi"), "--cached-only"))
+
+
+PREPARE = """
+import os, sys, time, neuron_loader
+from neuron_loader.stream.budget import Budget
+source, address, calls = sys.argv[1:]
+def await_a_compiler(event):
+    while event.message == "Converting" and event.done and not os.path.getsize(calls):
+        time.sleep(0.05)
+options = {"layout": "nxdi", "for_vllm": "none", "max_memory": Budget(256 << 20)}
+prepared = neuron_loader.prepare(source, ray=address, progress=await_a_compiler, **options)
+print(prepared.peak_rss, prepared.graphs.graphs[0].cached)
+"""
+
+
+@pytest.mark.parametrize("address", ["address", "client_address"])
+def test_the_cluster_compiles_while_this_host_converts_within_the_default_budget(cluster, tmp_path, address):
+    arguments = tiny_llama(tmp_path / "source"), getattr(cluster, address), cluster.home / "large.calls"
+    command = [sys.executable, "-c", PREPARE, *arguments]
+    peak, cached = subprocess.check_output(command, env=os.environ | doubles(), text=True, timeout=300).split()[-2:]
+    assert cached == "False" and int(peak) < 192 * MiB, "what is left of 256 MiB is for a large model's bands"
 
 
 def test_a_compilers_error_and_its_log_come_back(cluster, tmp_path, private_cache):

@@ -22,7 +22,7 @@ from neuron_loader.io.prefetch import Extent, Pace, prefetched
 from neuron_loader.io.source import ByteSource
 from neuron_loader.store.remote import mirror
 from neuron_loader.store.remote.graphs import send_sets
-from neuron_loader.store.remote.mirror import fetch_weights, open_anywhere
+from neuron_loader.store.remote.mirror import fetch_set, fetch_weights, open_anywhere
 from neuron_loader.units import MiB
 from neuron_loader.vllm.takeover import local_model
 from tests.reference.models import tiny_llama
@@ -109,7 +109,10 @@ def test_a_set_that_is_compiled_in_a_mirror_reaches_other_machines(keep, source,
     shutil.rmtree(tmp_path / "other")
     assert [each.path for each in neuron_loader.plan(url).sets] == [f"{url}/graphs/{entry.path.name}"]
     assert not entry.path.exists(), "planning fetches no graph"
-    assert open_anywhere(url, None).path == folder.path and (entry.path / "graph.bin").read_bytes() == expected
+    again = open_anywhere(url, None)
+    assert again.path == folder.path and os.listdir(entry.path) == ["entry.json"]
+    fetch_set(again, entry.path.name, None)
+    assert (entry.path / "graph.bin").read_bytes() == expected
 
 
 def test_a_damaged_set_is_named_passed_over_and_mended(in_s3, other_machine):

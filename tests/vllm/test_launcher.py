@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import neuron_loader
@@ -345,6 +346,29 @@ def test_a_prepared_folder_in_s3_is_served_from_its_mirror_under_its_url(install
     mirror = Path(vllm_sees(planned)["model"])
     assert mirror.parent == private_cache / "mirrors" and (mirror / "config.json").is_file()
     assert f"--served-model-name {url} {model}" in planned.changes and not list(mirror.glob("*.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_weights_are_fetched_while_vllm_starts(install, model, bucket):
+    install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
+    url = neuron_loader.prepare(model, out=f"{bucket}/prepared", tp=2, compile="skip").path
+    before = psutil.Process().children()
+    mirror = Path(launch(model=url).model)
+    [fetcher] = [child for child in psutil.Process().children() if child not in before]
+    assert fetcher.wait(300) == 0 and len(list(mirror.glob("weights/*.safetensors"))) == 2
+
+
+@pytest.mark.parametrize(("typed", "mode"), [("", "auto"), ("--enable-prefix-caching", "skip")])
+def test_a_model_that_is_converted_first_is_compiled_meanwhile(install, model, monkeypatch, typed, mode):
+    def prepare(source, compile="auto", **options):
+        asked.append((compile, options.get("no_fallback")))
+        return neuron_loader.prepare(source, compile="skip", **options)
+
+    asked = []
+    install(vllm="0.11.0", vllm_neuron="0.2", **NXDI)
+    monkeypatch.setattr("neuron_loader.vllm.launcher.prepare", prepare)
+    launch(typed, model=model, adapter="none", no_fallback=True)
+    assert asked == [(mode, True if mode == "auto" else None)]
 
 
 @pytest.mark.parametrize("told_by", ["us", "vllm", "the folder"])

@@ -44,6 +44,7 @@ from neuron_loader.paths import graphs_dir, key_of
 from neuron_loader.store.cache.entries import Entry, Usage, link_or_copy, obtain
 from neuron_loader.store.disk.links import link_to_folder
 from neuron_loader.store.formats.manifest import CONFIG, Folder
+from neuron_loader.store.remote.mirror import fetch_set
 
 MODEL = "model.pt"
 # Fields that never reach a graph, and that a fine-tune often changes.
@@ -112,6 +113,7 @@ def compile_graphs(request: Request, tracer: Tracer) -> Compiled:
                 link_or_copy(entry.path / MODEL, new / place / MODEL)
                 made[place] = CompiledGraph.of(entry)
 
+    fetch_set(folder, key_of(set_key_fields), request.progress)
     with obtain(root, set_name(settings), set_key_fields, build, request.progress) as graphs:
         link_to_folder(folder, graphs.path)
         for place, (_, its_key_fields) in models.items():

@@ -10,12 +10,13 @@ from typing import Any
 from neuron_loader.backends.generation import GENERATION_CONFIG, GenerationDefaults, Sampling, continue_prompts
 from neuron_loader.backends.nxd.signature import read_signature
 from neuron_loader.backends.nxdi import speculation
-from neuron_loader.backends.nxdi.application import check_rank_files, model_class, rank_files
+from neuron_loader.backends.nxdi.application import check_rank_files, model_class
 from neuron_loader.backends.nxdi.patches import patch_model
 from neuron_loader.backends.nxdi.weights import PLAIN_DRAFT
 from neuron_loader.checkpoint.draft import DRAFT
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.events import Progress, warn
+from neuron_loader.host.stages import stage
 from neuron_loader.options.settings import Settings
 from neuron_loader.store.disk.loading import loadable
 from neuron_loader.store.formats.manifest import WEIGHTS, Folder
@@ -25,12 +26,13 @@ _ON_THE_HOST = "Load it without on_device_sampling_config or a draft, so that it
 
 def load_model(folder: Folder, settings: Settings, graphs_path: Path, progress: Progress | None = None) -> Any:
     """Return NxDI's own model, on the device. NxDI maps the rank files itself, so they take no anonymous memory."""
-    of_draft = rank_files(settings, PLAIN_DRAFT) if speculation.is_plain(settings) else []
-    with loadable(folder, graphs_path, progress, only=rank_files(settings) + of_draft) as path:
+    with stage("importing", "CPU"):  # while any weights are on their way
+        application = model_class(folder.config)
+    with loadable(folder, graphs_path, progress, settings.ranks) as path:
         check_rank_files(folder, settings, read_signature(path))
-        model = model_class(folder.config)(str(path))
+        model = application(str(path))
         model.load(str(path))
-        if of_draft:
+        if speculation.is_plain(settings):
             model.draft = _load_draft(folder, path, settings)
     patch_model(model)
     model.sample = partial(sample, model, GenerationDefaults.read(folder.path, folder.config["vocab_size"]))

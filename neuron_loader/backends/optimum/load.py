@@ -10,12 +10,14 @@ from neuron_loader.backends.optimum.patches import patch_model
 from neuron_loader.backends.optimum.weights import check_rank_files
 from neuron_loader.compiling.sets import Request
 from neuron_loader.errors import InputError, MismatchError
+from neuron_loader.host.stages import stage
 from neuron_loader.store.disk.loading import loadable
 
 
 def load_model(request: Request, graphs: Path) -> Any:
     """Return the library's own model, on the device. It maps the rank files, so they take no anonymous memory."""
-    from optimum.neuron import NeuronModelForCausalLM
+    with stage("importing", "CPU"):  # while any weights are on their way
+        from optimum.neuron import NeuronModelForCausalLM
 
     with loadable(request.folder, graphs, request.progress) as path:
         check_settings(graphs, keywords_for(request.folder, request.settings))

@@ -30,7 +30,8 @@ from neuron_loader.errors import NeuronLoaderError
 from neuron_loader.events import note
 from neuron_loader.options.settings import Settings
 from neuron_loader.paths import key_of
-from neuron_loader.store.cache.entries import check_entry, link_or_copy, obtain
+from neuron_loader.store.cache.entries import Entry, check_entry, link_or_copy, obtain
+from neuron_loader.store.remote.mirror import fetch_set
 
 ONE_LAYER = Fallback(
     "--unroll 1 --context-unroll 1",
@@ -56,17 +57,28 @@ class Neff(NamedTuple):
 
 def compile_graphs(request: Request) -> Compiled:
     """Return the set for this request. If the folder already has it, nothing is even traced."""
-    for entry in list_sets(request.folder):
-        if entry.facts == _set_key_fields(request, entry.facts.get("graphs")):
-            with suppress(NeuronLoaderError):  # damaged, so it is made again below
-                graphs = check_entry(entry.path).facts["graphs"].values()
-                return Compiled(entry.path, request.settings, [CompiledGraph(g["name"], cached=True) for g in graphs])
+    fetch_own_set(request)
+    for entry in _own_sets(request):
+        with suppress(NeuronLoaderError):  # damaged, so it is made again below
+            graphs = check_entry(entry.path).facts["graphs"].values()
+            return Compiled(entry.path, request.settings, [CompiledGraph(g["name"], cached=True) for g in graphs])
     note(request.progress, "Tracing the model's graphs, with no weights.")
     with tempfile.TemporaryDirectory(prefix="neuron-loader-") as scratch:
         job = Job("Tracing", Path(scratch), request.memory, {}, request.progress)
         graphs, _ = call_watched(trace, (request.folder.config, request.settings), job)
     with gathered(graphs, request) as neffs:
         return publish_set(neffs, request)
+
+
+def fetch_own_set(request: Request) -> None:
+    """Give a mirror the files of the set that was made for just this request, if its folder has one."""
+    for entry in _own_sets(request):
+        fetch_set(request.folder, entry.path.name, request.progress)
+
+
+def _own_sets(request: Request) -> list[Entry]:
+    sets = list_sets(request.folder)
+    return [entry for entry in sets if entry.facts == _set_key_fields(request, entry.facts.get("graphs"))]
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from functools import wraps
 from typing import Any
 
 from neuron_loader.backends.generation import GenerationDefaults
-from neuron_loader.backends.tnx.compile import gathered, graphs_of, publish_set
+from neuron_loader.backends.tnx.compile import fetch_own_set, gathered, graphs_of, publish_set
 from neuron_loader.backends.tnx.patches import patch_model
 from neuron_loader.compiling.sets import Request, can_add_sets
 from neuron_loader.errors import InputError, ToolchainError
 from neuron_loader.events import note
+from neuron_loader.host.stages import stage
 from neuron_loader.io.prefetch import Pace
 from neuron_loader.store.remote.mirror import fetch_weights
 
@@ -20,27 +21,31 @@ def load_model(request: Request) -> Any:
     Nothing touches the device until the weights are known to fit the model and every NEFF is in hand.
     """
     try:
-        from neuron_loader.backends.tnx.blueprint import plan_model
-        from neuron_loader.backends.tnx.upload import match, upload
+        with stage("importing", "CPU"):
+            from neuron_loader.backends.tnx.blueprint import plan_model
+            from neuron_loader.backends.tnx.upload import match, upload
     except (ImportError, OSError) as error:
         raise ToolchainError(
             f"transformers-neuronx cannot be imported: {error}", "Run `neuron-prep doctor`."
         ) from error
 
     defaults = GenerationDefaults.read(request.folder.path, request.folder.config["vocab_size"])
-    model = plan_model(request.folder.config, request.settings)
+    with stage("tracing", "CPU"):
+        model = plan_model(request.folder.config, request.settings)
     fetch_weights(request.folder, (), request.progress)  # none, but a mirror drops any that it has with damage
     binding = match(model, request.folder)
     kernels = graphs_of(model)
+    fetch_own_set(request)
     with gathered([graph for graph, _ in kernels], request) as neffs:
         for graph, kernel in kernels:
             kernel.neff_bytes = neffs[graph.file_name].path.read_bytes()
         if can_add_sets(request.folder):
             publish_set(neffs, request)
-    upload(model, binding, request.progress, pace := Pace())
+    with stage("loading", "network" if request.folder.origin else "device", threads=1):
+        upload(model, binding, request.progress, pace := Pace())
+        model.setup()
     if pace.nbytes:
         note(request.progress, pace.describe(request.folder.name, "device"))
-    model.setup()
     patch_model(model, defaults)
     if request.settings.vllm:
         model.sample = _explaining(model.sample, request)

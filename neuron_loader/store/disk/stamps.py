@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from neuron_loader.events import Progress, counter
+from neuron_loader.host.stages import stage
 from neuron_loader.io.remote import memorise, recall
 from neuron_loader.store.checking import Fault, check_files, local_files
 from neuron_loader.store.formats.manifest import MANIFEST, Folder, Manifest, checksum
@@ -36,8 +37,11 @@ def check_touched_weights(folder: Folder, progress: Progress | None) -> list[Fau
     expected = stamps if folder.origin else manifest.weights
     unknown = {name: manifest.files[name] for name in expected if stamps.get(name) not in known}
     advance = counter(progress, "Checking the weights", sum(record.size for record in unknown.values()))
-    faults = check_files(local_files(root, unknown), unknown, advance)
-    if unknown and not faults:
+    if not unknown:
+        return []
+    with stage("checking", "disk", threads=1):
+        faults = check_files(local_files(root, unknown), unknown, advance)
+    if not faults:
         _remember(root, manifest, stamps.values())
     return faults
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from neuron_loader.checkpoint.types import Checkpoint
 from neuron_loader.errors import NeuronLoaderError, ResourceError
+from neuron_loader.host.stages import stage
 from neuron_loader.io.disk import FlushingFile, remove, write_synced
 from neuron_loader.paths import free_disk
 from neuron_loader.plans.outputs import FileLayout, Shard
@@ -44,6 +45,8 @@ class Destination(Protocol):
     5. `commit`. Until then, no folder exists.
     """
 
+    name: str
+    """The folder's path or URL, once it is published."""
     work: Path
     """A local work area, for the journal and scratch files."""
     buffers: BufferSizes
@@ -78,10 +81,14 @@ def convert(job: PrepareJob, destination: Destination) -> None:
     destination.begin(layout, small_files)
     records = {name: file_record(small_files / name) for name in names}
     contents = ContentHash(job.checkpoint)
-    weights = weight_records(job, layout, _write_weights(job, destination, layout, contents))
-    source_hash = contents.finish()
-    require_unchanged(job.checkpoint)
-    files = destination.finish(small_files)
+    is_all_local = destination.is_local and not job.checkpoint.download_bytes
+    with stage("converting", "disk" if is_all_local else "network", destination.buffers.workers):
+        if job.side_work:
+            job.side_work.start(destination.name)
+        weights = weight_records(job, layout, _write_weights(job, destination, layout, contents))
+        source_hash = contents.finish()
+        require_unchanged(job.checkpoint)
+        files = destination.finish(small_files)
     for fault in open_with_safetensors(files, weights, destination.work):
         raise NeuronLoaderError(
             f"Nothing was published, since {fault}.",
@@ -153,6 +160,8 @@ def _write_weights(
                 record()
                 recorded = done
             report(done)
+            if job.side_work:
+                job.side_work.check()
     record()
     return checksums
 

@@ -27,7 +27,7 @@ from neuron_loader.store.remote import prefix
 from neuron_loader.store.remote.folder import RemoteFolder, under_prefix
 from neuron_loader.store.remote.graphs import send_sets
 from neuron_loader.store.remote.mirror import mirror
-from neuron_loader.stream.budget import BufferSizes, fit
+from neuron_loader.stream.budget import BufferSizes
 from neuron_loader.stream.executor import Begun
 from neuron_loader.units import MiB
 
@@ -46,7 +46,7 @@ class S3Destination:
     is_local = False
 
     def __init__(self, job: PrepareJob, bucket: Bucket, work: Path, force: bool) -> None:
-        self.work = work
+        self.name, self.work = bucket.url, work
         self.buffers, in_flight = _share_budget(job)
         self._job, self._bucket, self._force = job, bucket, force
         self._pool = DaemonPool(in_flight)
@@ -190,17 +190,27 @@ def _is_identical(folder: RemoteFolder, job: PrepareJob) -> bool:
 
 def _share_budget(job: PrepareJob) -> tuple[BufferSizes, int]:
     """Return buffer sizes, and as many parts in flight as leave converting its speed. Refuse too small a budget."""
-    plan = job.plan
-    unfinished, part = _unfinished_bytes(plan), part_size(max(plan.file_layout().sizes.values()))
+    fixed, each = _upload_memory(job.plan)
 
     def with_parts(count: int) -> BufferSizes:
-        return fit(plan, job.budget, job.checkpoint.is_spooled, unfinished + _CLIENT + count * (part + _CONNECTION))
+        return job.buffers_leaving(fixed + count * each)
 
     for count in _IN_FLIGHT:
         with suppress(ResourceError):
             if (buffers := with_parts(count)).band >= _GOOD_BAND:
                 return buffers, count
     return with_parts(_FEWEST_IN_FLIGHT), _FEWEST_IN_FLIGHT
+
+
+def least_upload_memory(plan: Plan) -> int:
+    """Return the least of the budget that sending this plan's files takes."""
+    fixed, each = _upload_memory(plan)
+    return fixed + _FEWEST_IN_FLIGHT * each
+
+
+def _upload_memory(plan: Plan) -> tuple[int, int]:
+    """Return the memory that sending always takes, and what each part in flight adds."""
+    return _unfinished_bytes(plan) + _CLIENT, part_size(max(plan.file_layout().sizes.values())) + _CONNECTION
 
 
 def _unfinished_bytes(plan: Plan) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from time import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from neuron_loader import __version__
 from neuron_loader.checkpoint.auxiliary import contents
@@ -18,6 +18,19 @@ from neuron_loader.paths import key_of
 from neuron_loader.plans.outputs import Plan
 from neuron_loader.store.formats.manifest import FileRecord, Folder, Manifest
 from neuron_loader.stream.budget import Budget, BufferSizes, fit
+
+
+class SideWork(Protocol):
+    """Work that runs in this process beside a conversion."""
+
+    memory: int
+    """What it takes of the budget."""
+
+    def start(self, name: str) -> None:
+        """Begin, now that the folder which messages call `name` is claimed and has room on its disk."""
+
+    def check(self) -> None:
+        """Raise if the conversion should not go on. It is called after every band."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class PrepareJob:
     """The settings that decide the stored bytes, as the layout's back end names them."""
     budget: Budget
     progress: Progress | None
+    side_work: SideWork | None = None
 
     @cached_property
     def key(self) -> str:
@@ -66,7 +80,12 @@ class PrepareJob:
     @cached_property
     def buffers(self) -> BufferSizes:
         """Return buffer sizes that keep the budget, or refuse one that is too small. A cache hit needs none."""
-        return fit(self.plan, self.budget, remote=self.checkpoint.is_spooled)
+        return self.buffers_leaving(0)
+
+    def buffers_leaving(self, nbytes: int) -> BufferSizes:
+        """Return buffer sizes that leave this much of the budget to the destination, and the side work its share."""
+        beside = self.side_work.memory if self.side_work else 0
+        return fit(self.plan, self.budget, self.checkpoint.is_spooled, nbytes + beside)
 
     def manifest(self, files: Mapping[str, FileRecord], contents: str | None = None) -> Manifest:
         """Return the manifest of a folder that this job filled with `files`. `contents` is a local source's hash."""

@@ -55,8 +55,8 @@ class DiskDestination:
 
     is_local = True
 
-    def __init__(self, job: PrepareJob, work: Path, key: str) -> None:
-        self.work, self.buffers = work, job.buffers
+    def __init__(self, job: PrepareJob, final: Path, work: Path, key: str) -> None:
+        self.name, self.work, self.buffers = str(final), work, job.buffers
         self._job, self._folder, self._key = job, work / NEW, key
 
     def begin(self, layout: FileLayout, small_files: Path) -> None:
@@ -133,7 +133,7 @@ def provide_on_disk(job: PrepareJob, out: Path | None, force: bool) -> Iterator[
         else:
             key = job.key if out is not None else final.name.rpartition("-")[2]
             _require_replaceable(final, job, key, force)
-            provided = _make(job, DiskDestination(job, work, key), reusable, final)
+            provided = _make(job, DiskDestination(job, final, work, key), reusable, final)
             if is_prepared(final):
                 carry_graphs(final, provided.folder)
                 try:

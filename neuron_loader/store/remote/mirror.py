@@ -1,12 +1,13 @@
 """Opens a prepared folder wherever it is. One that is kept elsewhere is opened through its mirror in the cache.
 
-A mirror has the manifest, the config, the tokenizer and the graphs, which the libraries read from files, and the URL
-that they came from. It has weights only once `fetch_weights` has been asked for them.
+A mirror has the manifest, the config and the tokenizer, which the libraries read from files, the record of each set of
+graphs, and the URL that they came from. It has a set's files, and weights, only once `fetch_set` and `fetch_weights`
+have been asked for them.
 """
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -15,9 +16,9 @@ from pathlib import Path
 from neuron_loader.errors import NeuronLoaderError, ResourceError
 from neuron_loader.events import Progress, counter, note, warn
 from neuron_loader.host.memory import available_memory
+from neuron_loader.host.stages import stage
 from neuron_loader.io.disk import remove, write_synced
-from neuron_loader.io.objects import under
-from neuron_loader.io.prefetch import Pace
+from neuron_loader.io.prefetch import CONNECTIONS, Pace
 from neuron_loader.paths import (
     cache_root,
     folder_name,
@@ -28,8 +29,8 @@ from neuron_loader.paths import (
     text_or_empty,
     user_path,
 )
-from neuron_loader.store.cache.entries import RECORD, put_entry, valid_entries
-from neuron_loader.store.checking import download, edited_files, local_files
+from neuron_loader.store.cache.entries import RECORD, Entry, check_entry, entry_paths, list_entries, put_entry
+from neuron_loader.store.checking import Sources, download, edited_files, local_files
 from neuron_loader.store.disk.links import link_arrival
 from neuron_loader.store.disk.staging import staging
 from neuron_loader.store.disk.stamps import check_touched_weights, mark_valid
@@ -92,21 +93,39 @@ def open_origin(root: Path, progress: Progress | None) -> RemoteFolder:
 
 
 def mirror(remote: RemoteFolder, progress: Progress | None, *, graphs: bool = True) -> Folder:
-    """Return the mirror of `remote`, made if need be. Without `graphs`, its sets are not brought up to date."""
+    """Return the mirror of `remote`, made if need be. Without `graphs`, its list of sets is not brought up to date."""
     remote.require_whole()
     root, origin = mirror_path(remote), Origin(remote.url, remote.files.__getitem__)
     folder = _opened(root, origin)
     logger.debug("The mirror of %s is %s", remote.url, root)
-    if not folder or (graphs and _lacking_sets(remote, root)):
+    if not folder:
         with staging(root, lambda: note(progress, _waiting(remote.url))) as work:
             folder = _opened(root, origin) or _make(remote, root, origin, work)
-            if graphs:
-                for key in _lacking_sets(remote, root):
-                    _fetch_set(remote, key, folder, work, progress)
+    if graphs:
+        for path in entry_paths(root / GRAPHS):
+            if path.name not in remote.set_keys:
+                _drop_if_unfetched(path)
+        for key in _lacking_records(remote, root):
+            _fetch_entry(folder, key, progress, whole=False)
     for name in edited_files(local_files(root, folder.manifest.files), folder.manifest.files):
         warn(progress, f"{remote.url}/{name} differs from the source's, and is used as it is.")
     mark_used(root)
     return folder
+
+
+def fetch_set(folder: Folder, key: str, progress: Progress | None) -> None:
+    """Give a mirror valid files for one of the sets that it knows of, if the folder that it mirrors has them."""
+    path = folder.path / GRAPHS / key
+    if folder.origin and path.exists() and not _is_valid(path):
+        with stage("fetching the graphs", "network"):
+            _fetch_entry(folder, key, progress, whole=True)
+
+
+def is_unfetched(path: Path) -> bool:
+    """Return whether a mirror has only the record of this set."""
+    with suppress(OSError):
+        return os.listdir(path) == [RECORD]
+    return False
 
 
 def fetch_weights(folder: Folder, names: Collection[str], progress: Progress | None) -> None:
@@ -132,11 +151,12 @@ def fetch_weights(folder: Folder, names: Collection[str], progress: Progress | N
                 "Run `neuron-prep cache prune`, or point NEURON_LOADER_CACHE at a larger disk.",
             )
         advance, spare = counter(progress, "Fetching the weights", nbytes), available_memory() - _FOR_THE_LOAD
-        for name, faults in download(sources, records, work, advance, pace=pace, cached=spare):
-            if faults:
-                raise NeuronLoaderError(f"{folder.name} is damaged: {faults[0]}.", PREPARE_AGAIN)
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (work / name).rename(root / name)
+        with stage("fetching the weights", "network", threads=CONNECTIONS):
+            for name, faults in download(sources, records, work, advance, pace=pace, cached=spare):
+                if faults:
+                    raise NeuronLoaderError(f"{folder.name} is damaged: {faults[0]}.", PREPARE_AGAIN)
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (work / name).rename(root / name)
         mark_valid(root, manifest)
         note(progress, pace.describe(folder.name, "disk"))
 
@@ -181,26 +201,60 @@ def _make(remote: RemoteFolder, root: Path, origin: Origin, work: Path) -> Folde
     return open_folder(root, origin)
 
 
-def _lacking_sets(remote: RemoteFolder, root: Path) -> list[str]:
-    here = {path.name for path in valid_entries(root / GRAPHS)}
+def _lacking_records(remote: RemoteFolder, root: Path) -> list[str]:
+    """Return the keys of the sets that the mirror does not know of, and of the other entries that it lacks."""
+    here = {entry.path.name for entry in list_entries(root / GRAPHS) if _is_set(entry) or _is_valid(entry.path)}
     return [key for key in remote.set_keys if key not in here]
 
 
-def _fetch_set(remote: RemoteFolder, key: str, folder: Folder, work: Path, progress: Progress | None) -> None:
-    """Fetch a set of graphs, or pass over a damaged one: it may not be needed, and can be compiled again."""
-    inside, new = f"{GRAPHS}/{key}", work / key
-    try:
-        entry = fetch_entry(remote.files, key)
-    except (DamagedError, NewerFormatError) as error:
-        warn(progress, f"Passing over a set of graphs: {error.message}")
-        return
-    remove(new)
-    sources, advance = under(remote.files, f"{inside}/"), counter(progress, f"Fetching {entry.name}", entry.nbytes)
-    fetched = download(sources, entry.files, new, advance, cached=entry.nbytes)
-    if faults := [fault for _, found in fetched for fault in found]:
-        warn(progress, f"Passing over {entry.name}: {remote.url}/{inside}/{faults[0]}.")
-        return
-    write_synced(new / RECORD, entry.encode())
-    (folder.path / GRAPHS).mkdir(exist_ok=True)
-    put_entry(new, folder.path / inside)
-    link_arrival(folder, folder.path / inside)
+def _is_set(entry: Entry) -> bool:
+    """Return whether an entry holds graphs. The record of a fallback does not, and is small enough to fetch always."""
+    return "settings" in entry.facts
+
+
+def _fetch_entry(folder: Folder, key: str, progress: Progress | None, *, whole: bool) -> None:
+    """Fetch an entry, or only the record of a set. A damaged one is passed over, since it can be compiled again."""
+    inside, origin = f"{GRAPHS}/{key}", folder.origin
+    assert origin
+
+    def sources(names: Iterable[str]) -> Sources:
+        found = {}
+        for name in names:
+            with suppress(KeyError):
+                found[name] = origin.open(f"{inside}/{name}")
+        return found
+
+    def pass_over(warning: str) -> None:
+        warn(progress, warning)
+        _drop_if_unfetched(path)
+
+    with staging(path := folder.path / inside, lambda: note(progress, _waiting(folder.name))) as work:
+        if _is_valid(path):
+            return
+        try:
+            entry = fetch_entry({f"{inside}/{name}": source for name, source in sources([RECORD]).items()}, key)
+        except (DamagedError, NewerFormatError) as error:
+            pass_over(f"Passing over a set of graphs: {error.message}")
+            return
+        remove(new := work / key)
+        if whole or not _is_set(entry):
+            advance = counter(progress, f"Fetching {entry.name}", entry.nbytes)
+            fetched = download(sources(entry.files), entry.files, new, advance, cached=entry.nbytes)
+            if faults := [fault for _, found in fetched for fault in found]:
+                pass_over(f"Passing over {entry.name}: {folder.name}/{inside}/{faults[0]}.")
+                return
+        write_synced(new / RECORD, entry.encode())
+        put_entry(new, path)
+        link_arrival(folder, path)
+
+
+def _drop_if_unfetched(path: Path) -> None:
+    if is_unfetched(path):
+        remove(path)
+
+
+def _is_valid(path: Path) -> bool:
+    """Return whether every file of an entry is there and matches its checksum."""
+    with suppress(NeuronLoaderError, FileNotFoundError):
+        return bool(check_entry(path))
+    return False

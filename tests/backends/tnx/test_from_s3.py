@@ -48,7 +48,8 @@ def test_a_new_host_starts_with_no_weights_on_its_disk(on_double, bucket, tmp_pa
     monkeypatch.setenv("NEURON_LOADER_CACHE", str(tmp_path / "new host"))
     logits, notes = on_double(logits_and_notes, url, True, device="run")
     assert logits == expected and not list((tmp_path / "new host").rglob("*.safetensors"))
-    assert f"from {url} in" in notes[-1] and "set that rate" in notes[-1]
+    assert f"from {url} in" in notes[-2] and "set that rate" in notes[-2]
+    assert "then fetching the graphs" in notes[-1] and "then loading" in notes[-1]
 
 
 @on_both

@@ -97,20 +97,20 @@ def test_another_layout_degree_or_stack_needs_force(tmp_path, change):
 
 
 def test_a_failed_compile_replaces_nothing_and_the_next_run_converts_nothing(out, replace, monkeypatch):
-    def fail(folder, settings, progress, terms):
+    def fail(action, folder, settings, progress, terms):
         raise NeuronLoaderError("Compiling was turned off.")
 
-    def find(folder, settings, progress, terms):
+    def find(action, folder, settings, progress, terms):
         return Compiled(list_entries(folder.path / "graphs")[0].path, settings, [])
 
     before = contents(out)
     monkeypatch.setattr(preparing, "find_toolchain", lambda layout: None)
-    monkeypatch.setattr(compiling, "compile_folder", fail)
+    monkeypatch.setattr(compiling, "with_graphs", fail)
     with pytest.raises(NeuronLoaderError, match="turned off"):
         replace(compile="require")
     assert contents(out) == before
 
-    monkeypatch.setattr(compiling, "compile_folder", find)
+    monkeypatch.setattr(compiling, "with_graphs", find)
     monkeypatch.delattr(convert.Writer, "write")
     prepared, _ = replace(compile="require")
     assert prepared.graphs.path == list_entries(out / "graphs")[0].path
