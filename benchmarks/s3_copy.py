@@ -1,6 +1,6 @@
 """Time and peak memory of `cache push` and `cache pull`, beside rclone and s5cmd with as many connections.
 
-    scripts/on-loopback python -m benchmarks.s3_copy PREPARED_FOLDER WORK_DIR [WAY ...] [--rounds 3]
+    scripts/on-loopback python -m benchmarks.s3_copy PREPARED_FOLDER WORK_DIR [WAY ...] [--rounds 3] [--rate 80]
 
 S3 is `benchmarks.s3_server`. Each run is a new process that reads the folder from the disk, or writes it there, and its
 seconds include a final `sync`. The peers' checks of whole files are off. A peer that is not on PATH is left out.
@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import neuron_loader
+from benchmarks import s3_server
 from benchmarks.measure import evict, measure, settle
 from benchmarks.s3_server import SINK, serving
 from neuron_loader.io.prefetch import CONNECTIONS
@@ -75,7 +76,9 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("ways", nargs="*", help=f"of {', '.join(WAYS)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rate", type=int, default=s3_server.RATE // MiB, help="MiB/s of each connection")
     arguments = parser.parse_args()
+    s3_server.RATE = arguments.rate * MiB
     folder, root = arguments.folder.absolute(), arguments.work.absolute() / "s3"
     neuron_loader.push_cache(root / STORE, folder, only="weights")
 
