@@ -1,11 +1,11 @@
 """Peak host memory of NxD Inference's stages, for models of real sizes.
 
     python -m benchmarks.nxdi_memory trace WORK_DIR [CASE ...]
-    python -m benchmarks.nxdi_memory whole WORK_DIR
+    python -m benchmarks.nxdi_memory whole WORK_DIR [MODEL]
 
 `trace` needs only a config. It traces our way and, where that fits a small machine, the library's, and fails unless
 their graphs are the same bytes. `whole` converts, compiles and loads Llama-3-8B's shapes, which takes 16 GB of disk,
-and kills a stage that holds more than an inf2.xlarge has.
+and kills a stage that holds more than an inf2.xlarge has. MODEL is another, by its name in tests/families/shelf.json.
 
 Both need the real NxD Inference and torch-xla. The tracer's thin layer, the compiler and the device are the CPU
 double, which reads every uploaded byte and keeps none. So the Neuron runtime and compiler are not counted.
@@ -29,6 +29,7 @@ from neuron_loader.compiling.parallel import SlotLimits
 from neuron_loader.host.memory import peak_rss
 from neuron_loader.units import GiB, MiB
 from tests.doubles import nxd
+from tests.families import shelf
 
 HOST_MEMORY = 15.3 * GiB
 LLAMA, MIXTRAL = SHAPES["llama-3-8b"], SHAPES["mixtral-8x7b"]
@@ -105,9 +106,14 @@ def watch(stage, command, environment):
         sys.exit(f"{stage} ended with {root.returncode}")
 
 
-def run_whole(work):
+def run_whole(work, model=None):
     with tempfile.TemporaryDirectory(dir=work) as scratch:
-        source, out = make_checkpoint(Path(scratch, "source"), LLAMA, sparse=True), Path(scratch, "out")
+        source, out = Path(scratch, "source"), Path(scratch, "out")
+        if model:
+            source.mkdir()
+            shelf.build(model, source)
+        else:
+            make_checkpoint(source, LLAMA, sparse=True)
         environment = os.environ | nxd.environment("drop") | {"NEURON_LOADER_CACHE": str(Path(scratch, "cache"))}
         options = ["--layout=nxdi", "--tp=2", "--for-vllm=0.11.0", "--compile=skip"]
         watch("convert", ["-m", "neuron_loader", source, "--out", out, *options], environment)
@@ -125,4 +131,4 @@ if __name__ == "__main__":
     if arguments.what == "trace":
         compare_tracing(arguments.work.absolute(), arguments.cases or CASES)
     else:
-        run_whole(arguments.work.absolute())
+        run_whole(arguments.work.absolute(), *arguments.cases[:1])
