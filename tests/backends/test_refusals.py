@@ -95,6 +95,7 @@ UNSUPPORTED = [
     ("optimum/qwen2-tied-tp2", {}, options(fused_qkv=True), "no fused_qkv for qwen2"),
     (MISTRAL, {"sliding_window": 4}, {"for_vllm": "0.6.6"}, "longer than its sliding_window of 4"),
     (MISTRAL, {"sliding_window": 4}, {"layout": "nxdi", **options(is_prefix_caching=True)}, "prefix caching"),
+    ("nxdi/qwen3-tp2-tied", {}, {"max_model_len": 127, **options(is_prefix_caching=True)}, "at least 128"),
     ("nxdi/qwen3-tp2-tied", {}, options(qkv_cte_nki_kernel_fuse_rope=True), "before it norms them"),
     (
         MISTRAL,
