@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from neuron_loader import InputError, MismatchError, UnsupportedError, verify
-from neuron_loader.backends import open_model
+from neuron_loader import InputError, MismatchError, UnsupportedError, plan, verify
+from neuron_loader.backends import BACKENDS, open_model
 from neuron_loader.dtypes import NUMPY
 from neuron_loader.options.resolve import settings_for
 from neuron_loader.store.formats.manifest import open_folder
-from tests.support import checkpoints
+from tests.support import cases, checkpoints
 from tests.support.buffers import TINY, using
 from tests.support.checkpoints import CONFIG, decode, save, weights
 
@@ -155,3 +155,10 @@ def test_a_folder_takes_another_kernel_only_for_the_same_bytes(source):
 def test_refusals(tmp_path, fields, keywords, named):
     with pytest.raises(UnsupportedError, match=named):
         prepare(save(tmp_path, CONFIG, **fields), **keywords)
+
+
+@pytest.mark.parametrize(("release", "sequences", "warns"), [("0.8", 15, True), ("0.8", 16, False), ("0.9", 1, False)])
+def test_aws_s_least_batch_for_qwen3_moe_is_passed_on(tmp_path, monkeypatch, release, sequences, warns):
+    monkeypatch.setattr(BACKENDS["nxdi"], "installed_release", lambda: release)
+    forecast = plan(cases.source_of("nxdi/qwen3-moe-tp4", tmp_path), layout="nxdi", max_num_seqs=sequences)
+    assert any("16 or more" in warning for warning in forecast.warnings) == warns
