@@ -9,8 +9,8 @@ from pathlib import Path
 from neuron_loader.api import compile as compiling
 from neuron_loader.compiling.sets import Compiled, CompileOptions, Request
 from neuron_loader.compiling.supervisor import leaving_room
-from neuron_loader.errors import InputError, ResourceError
-from neuron_loader.events import note, silent, warn
+from neuron_loader.errors import InputError, NeuronLoaderError, ResourceError
+from neuron_loader.events import logger, note, silent, warn
 from neuron_loader.io.background import in_background, result_of
 from neuron_loader.store.disk.replacing import carry_graphs
 from neuron_loader.store.formats.manifest import Folder, is_prepared
@@ -24,7 +24,7 @@ _MOST_CONVERTING = GiB  # it has no use for more, whatever the budget
 
 
 class _Refused(Exception):
-    """Ends a conversion whose options the library refuses. After an InputError, its work would be discarded."""
+    """Ends a conversion for the compile's error. Were that an InputError, the conversion would discard its work."""
 
 
 class EarlyCompile:
@@ -46,19 +46,22 @@ class EarlyCompile:
 
     def start(self, name: str) -> None:
         """Begin to compile the folder that will be at `name`."""
-        planned = self._held.enter_context(planned_folder(self._job, name))
+        try:
+            planned = self._held.enter_context(planned_folder(self._job, name))
+        except OSError as error:  # a read-only cache may have the graphs all the same
+            logger.debug("Compiling comes after converting, since %s", error)
+            return
         self._begun = planned, self._held.enter_context(in_background(lambda: self._compile(planned)))
 
     def check(self) -> None:
-        """End the conversion if the options have been refused, and warn of any other failure."""
+        """Warn if the compiler has failed. End the conversion for any other error, such as a wrong option."""
         if not self._begun or not self._begun[1].done() or not (error := self._begun[1].exception()):
             return
-        if isinstance(error, InputError):
+        if isinstance(error, InputError) or not isinstance(error, NeuronLoaderError):
             raise _Refused from error
         if not self._has_warned:
             self._has_warned = True
-            cause = getattr(error, "message", error)
-            warn(self._job.progress, f"{cause}\nConverting goes on, so that the next run finds the weights.")
+            warn(self._job.progress, f"{error.message}\nConverting goes on, so that the next run finds the weights.")
 
     def finish(self, folder: Folder) -> Compiled:
         """Return the graphs of the finished folder."""

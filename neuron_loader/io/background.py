@@ -35,9 +35,11 @@ def in_background(work: Callable[[], T]) -> Iterator[Future[T]]:
         with suppress(KeyboardInterrupt):
             began.set()
             try:
-                future.set_result(work())
+                result = work()
             except BaseException as error:
                 future.set_exception(error)
+            else:
+                future.set_result(result)
             released.wait()  # so that an interrupt which comes too late still finds this thread, and here
 
     # A daemon, since one that is waiting for another process's lock notices nothing until it has the lock.

@@ -1,5 +1,6 @@
 """A start's stages overlap. Each test proves that by order: one side goes on only after a sign from the other."""
 
+import errno
 import json
 import re
 import shutil
@@ -194,6 +195,18 @@ def test_a_failed_compile_is_told_at_once_and_the_weights_are_finished(source, c
     assert neuron_loader.prepare(source, compile="skip", **OPTIONS).cached
 
 
+def test_an_exception_from_progress_stops_both_whichever_side_called_it(source, private_cache, await_compile):
+    def progress(event):
+        events(event)
+        if event.message.startswith("Graphs for"):
+            raise LookupError("the user cancelled")
+
+    events = Events(await_compile)
+    with pytest.raises(LookupError, match="cancelled"):
+        neuron_loader.prepare(source, progress=progress, **OPTIONS)
+    assert not list(private_cache.glob("weights/[!.]*"))
+
+
 def test_a_failed_conversion_keeps_the_graphs(source, calls, await_compile):
     def lose_the_network():
         await_compile()
@@ -224,6 +237,15 @@ def test_a_folder_that_is_replaced_lends_its_graphs(source, tmp_path, private_ca
     graphs = neuron_loader.prepare(tuned, out=tmp_path / "out", force=True, **OPTIONS).graphs
     assert len(calls()) == 2 and json.loads((graphs.path / "neuron_config.json").read_text())["eos_token_id"] == 7
     assert (graphs.path / RANK).samefile(tmp_path / "out" / RANK)
+
+
+def test_a_read_only_cache_still_lends_its_graphs(source, tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    neuron_loader.prepare(source, **OPTIONS)
+    monkeypatch.setattr(planned, "staging", refuse)  # permissions would not bind root
+    assert neuron_loader.prepare(source, out=tmp_path / "out", cached_only=True, **OPTIONS).graphs.graphs[0].cached
 
 
 def test_graphs_are_handed_over_only_to_the_files_that_they_were_checked_against(source, tmp_path):

@@ -135,7 +135,10 @@ def fetch_weights(folder: Folder, names: Collection[str], progress: Progress | N
         all((root / name).exists() for name in names) and not check_touched_weights(folder, progress)
     ):
         return
-    with staging(root, lambda: note(progress, _waiting(folder.name))) as work:
+    with (
+        stage("fetching the weights", "network", threads=CONNECTIONS),
+        staging(root, lambda: note(progress, _waiting(folder.name))) as work,
+    ):
         for fault in check_touched_weights(folder, progress):
             warn(progress, f"{root}/{fault}, so it is taken from {folder.name} again.")
             remove(root / fault.file)
@@ -151,12 +154,11 @@ def fetch_weights(folder: Folder, names: Collection[str], progress: Progress | N
                 "Run `neuron-prep cache prune`, or point NEURON_LOADER_CACHE at a larger disk.",
             )
         advance, spare = counter(progress, "Fetching the weights", nbytes), available_memory() - _FOR_THE_LOAD
-        with stage("fetching the weights", "network", threads=CONNECTIONS):
-            for name, faults in download(sources, records, work, advance, pace=pace, cached=spare):
-                if faults:
-                    raise NeuronLoaderError(f"{folder.name} is damaged: {faults[0]}.", PREPARE_AGAIN)
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                (work / name).rename(root / name)
+        for name, faults in download(sources, records, work, advance, pace=pace, cached=spare):
+            if faults:
+                raise NeuronLoaderError(f"{folder.name} is damaged: {faults[0]}.", PREPARE_AGAIN)
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / name).rename(root / name)
         mark_valid(root, manifest)
         note(progress, pace.describe(folder.name, "disk"))
 
