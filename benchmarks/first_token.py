@@ -6,6 +6,7 @@ The model has Llama-3-8B's shapes and weights of zero. It comes from `benchmarks
 connections together. NxD Inference and torch-xla are real. The compiler takes a set time for each of the two graphs,
 and the device is the CPU double, which reads every uploaded byte and keeps none. Each start is a new process.
 
+With all 32 layers it takes 32 GB of disk, and NxD Inference alone takes most of 24 GiB of memory.
 The floors are each stage alone: the bytes at the network's rate, `neuron-prep compile`, and a start from the disk.
 """
 
@@ -39,7 +40,6 @@ def show(event):
         print("neuron-loader:", event.message)
 first_token(neuron_loader.load(sys.argv[1], layout="nxdi", for_vllm="none", tp=2, progress=show))
 """
-BLOCK = 512  # the unit of rusage's counts
 
 
 class SharedRate:
@@ -65,12 +65,18 @@ def slow_compiler(folder, seconds):
     return folder
 
 
+def disk_traffic():
+    """Return the bytes that we and our ended children have read and written, less those deleted before the disk."""
+    counts = {name: int(count) for name, count in map(str.split, Path("/proc/self/io").read_text().splitlines())}
+    return counts["read_bytes:"], counts["write_bytes:"] - counts["cancelled_write_bytes:"]
+
+
 def run(environment, host, name, *arguments):
     """Run Python with `host` as all of its disk, and print a row for its whole process tree."""
     folders = ("NEURON_LOADER_CACHE", "BASE_COMPILE_WORK_DIR", "NEURON_COMPILE_CACHE_URL")
     variables = os.environ | environment | {variable: str(host / variable) for variable in folders}
     with tempfile.TemporaryFile("w+") as log:
-        began, peak = time.monotonic(), 0
+        began, before, peak = time.monotonic(), disk_traffic(), 0
         root = psutil.Popen([sys.executable, *map(str, arguments)], env=variables, stdout=log, stderr=subprocess.STDOUT)
         while not (ended := os.wait4(root.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):  # one has just ended
@@ -82,7 +88,7 @@ def run(environment, host, name, *arguments):
         if status:
             sys.exit(f"{name} failed:\n{log.read()[-3000:]}")
         sys.stderr.writelines(line for line in log if line.startswith("neuron-loader:"))
-    read, written = (blocks * BLOCK / GiB for blocks in (usage.ru_inblock, usage.ru_oublock))
+    read, written = ((now - then) / GiB for now, then in zip(disk_traffic(), before, strict=True))
     cpu = usage.ru_utime + usage.ru_stime
     print(f"| {name} | {seconds:.0f} | {cpu:.0f} | {peak // MiB} | {read:.1f} | {written:.1f} |", flush=True)
 
@@ -115,9 +121,9 @@ def unmodified(start, host, bucket):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--rate", type=float, default=find_instance("inf2.xlarge").network_rate / MiB, help="MiB/s")
-    parser.add_argument("--compiler-seconds", type=float, default=20, help="for each graph")
+    parser.add_argument("--compiler-seconds", type=float, default=30, help="for each graph")
     parser.add_argument("--ours-only", action="store_true", help="for a depth that NxD Inference cannot hold")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
