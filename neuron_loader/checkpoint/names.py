@@ -56,6 +56,8 @@ def as_transformers_saves(tensors: Tensors, family: Family | None) -> dict[str, 
     names = " ".join(kept)
     is_wrapped = any(wrapper in names for wrapper in _WRAPPERS)  # far quicker than trying each name
     plain = renamed(kept, {name: unwrapped(name) for name in kept}) if is_wrapped else kept
+    if family and "language_model." in names:  # transformers 5 saves a text model under the names that it loaded
+        plain = renamed(plain, {name: text_name(name) for name in plain})
     return _unfused(plain, family) if family and family.router else plain
 
 

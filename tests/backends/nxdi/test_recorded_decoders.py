@@ -67,6 +67,16 @@ def test_an_adapter_from_peft_is_merged(name):
     require_right(open_model(folder), name, "adapted")
 
 
+def test_a_text_model_that_was_saved_under_its_nested_names(tmp_path):
+    """AutoModelForCausalLM loads a published Qwen3.5 and saves it so."""
+
+    def nested(tensors):
+        return {key.replace("model.", "model.language_model.", 1): it for key, it in tensors.items()}
+
+    edit_tensors(recorded.copy("qwen3_5_text", tmp_path) / "model.safetensors", nested)
+    require_right(open_model(prepare(tmp_path).path), "qwen3_5_text")
+
+
 @pytest.mark.parametrize("name", ADAPTED)
 def test_int8_stays_close(name):
     folder, exact = prepare(SAVES / name / "base", quantize="int8", tp=4).path, recorded.logits(name, REQUESTS)
