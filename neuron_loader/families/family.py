@@ -182,6 +182,8 @@ class Family:
     """Whether RoPE turns neighbouring dimensions together."""
     keeps_float32: bool = False
     """Whether a float32 checkpoint stays float32 unless `--dtype` says otherwise, because bf16 changes its answers."""
+    overflows_float16: bool = False
+    """Whether its activations are known to outgrow f16, so that vLLM refuses that type for it."""
     alibi: bool = False
     windowed: bool = False
     """Whether `sliding_window` applies to every layer, with no other field to turn it on."""

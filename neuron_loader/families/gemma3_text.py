@@ -36,6 +36,7 @@ FAMILY = replace(
     branch_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     biases="none",
     norm_offset=1.0,
+    overflows_float16=True,
     scales=lambda config: Multipliers(config["hidden_size"] ** 0.5, config["query_pre_attn_scalar"] ** -0.5),
     local_layers=local_but_every(6, "sliding_window_pattern"),
 )

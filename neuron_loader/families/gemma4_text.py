@@ -105,6 +105,7 @@ FAMILY = replace(
     ),
     norm_offset=0.0,
     norms_values=True,
+    overflows_float16=False,
     scales=lambda config: Multipliers(embedding=config["hidden_size"] ** 0.5, scores=1.0),
     local_layers=_local_layers,
     shaped=_shaped,

@@ -22,4 +22,5 @@ FAMILY = replace(
     branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
     biases="qkv as configured",
     rotates_pairs=True,
+    overflows_float16=True,
 )

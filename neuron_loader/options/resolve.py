@@ -249,6 +249,11 @@ def _require_in_range(settings: Settings, model: Architecture) -> None:
             f"--max-model-len is {length}, but the model has {model.max_positions} positions.",
             f"Give {model.max_positions} or less.",
         )
+    if settings.dtype == "f16" and FAMILIES[model.family].overflows_float16:
+        raise InputError(
+            f"--dtype is f16, in which the activations of a {model.family} model overflow.",
+            "Prepare it with --dtype bf16.",
+        )
     if settings.ranks and settings.ranks[-1] >= settings.tp:
         raise InputError(
             f"--ranks has {settings.ranks[-1]}.", f"With --tp {settings.tp} the last is {settings.tp - 1}."
@@ -256,11 +261,11 @@ def _require_in_range(settings: Settings, model: Architecture) -> None:
 
 
 def _own_dtype(checkpoint: Checkpoint) -> str:
-    """Return the type of most of the weights, whatever the config claims. f32 becomes bf16 where that is harmless."""
+    """Return the type of most of the weights, whatever the config claims, or bf16 where that suits the family."""
     sizes: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes // (2 if tensor.dtype == "F32" else 1)
-    most = max(FLOATS, key=sizes.__getitem__)
-    if most == "F32" and FAMILIES[checkpoint.architecture.family].keeps_float32:
+    most, family = max(FLOATS, key=sizes.__getitem__), FAMILIES[checkpoint.architecture.family]
+    if most == "F32" and family.keeps_float32:
         return "f32"
-    return "f16" if most == "F16" else "bf16"
+    return "f16" if most == "F16" and not family.overflows_float16 else "bf16"

@@ -14,6 +14,7 @@ from neuron_loader.options.stack import HostInfo
 from neuron_loader.reference.checkpoint import assemble
 from tests.reference.models import logits_of
 from tests.support import checkpoints, decoders
+from tests.support.computed import edit_tensors
 from tests.support.decoders import LENGTH, YARN
 from tests.vllm.fakes import with_config
 
@@ -61,6 +62,19 @@ def test_the_user_is_told_that_the_graphs_are_untried_and_vllm_s_own_loader_is_k
     assert UNTRIED in plan(prepare(tmp_path).path).warnings
     assert "yarn" in BACKENDS["nxdi"].vllm.stock_fault(open_checkpoint(tmp_path).config, "bf16")
     assert UNTRIED not in plan(with_config(tmp_path, rope_scaling=None), layout="nxdi").warnings
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma 3", "bf16"), ("glm-4", "bf16"), ("granite", "f16")])
+def test_an_f16_checkpoint_becomes_bf16_if_its_family_overflows_f16(tmp_path, name, dtype):
+    decoders.save(tmp_path, name)
+    edit_tensors(tmp_path / "model.safetensors", lambda old: {key: it.astype(np.float16) for key, it in old.items()})
+    assert plan(tmp_path, layout="nxdi").settings.dtype == dtype
+
+
+def test_f16_is_refused_for_a_family_that_overflows_it(tmp_path):
+    decoders.save(tmp_path, "gemma 3")
+    with pytest.raises(InputError, match="overflow"):
+        prepare(tmp_path, dtype="f16")
 
 
 def test_plan_knows_that_a_window_shortens_the_kv_cache(tmp_path):
