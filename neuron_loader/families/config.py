@@ -18,6 +18,9 @@ QUERY_GROWTH = "neuron_loader_query_growth"
 It is a field of its own so that it outlasts a change of model_type, which transformers 4 needs for such a family.
 """
 
+SHARED_WITH_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+"""The fields that a config may have both at its top and among its RoPE's parameters."""
+
 _MEANINGFUL_NULLS = ("sliding_window", "bos_token_id", "eos_token_id", "pad_token_id")
 
 _SPELLINGS = {
@@ -102,18 +105,17 @@ def _respell_rope(config: dict[str, Any], name: str) -> None:
     if parameters.get("rope_type") == "default":
         del parameters["rope_type"]
     rope = {**scaling, **parameters}
-    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     for field, value in rope.items():
-        for other in (scaling.get(field), config.get(field) if field in shared else None):
+        for other in (scaling.get(field), config.get(field) if field in SHARED_WITH_ROPE else None):
             if value is not None and other not in (None, value):
                 raise InputError(
                     f"{name} gives {field} as both {other!r} and, under "
                     f"{'rope_parameters' if field in parameters else 'rope_scaling'}, {value!r}.",
                     "Remove the wrong one.",
                 )
-    config |= {field: value for field in shared[:2] if (value := rope.pop(field, None)) is not None}
+    config |= {field: value for field in SHARED_WITH_ROPE[:2] if (value := rope.pop(field, None)) is not None}
     if rope.get("rope_type") == "longrope":  # transformers 4 takes only `type` beside its two lists
-        config |= {field: value for field in shared[2:] if (value := rope.pop(field, None)) is not None}
+        config |= {field: value for field in SHARED_WITH_ROPE[2:] if (value := rope.pop(field, None)) is not None}
         rope["type"] = rope.pop("rope_type")
         config["rope_scaling"] = rope
     elif rope.get("rope_type", "default") != "default":

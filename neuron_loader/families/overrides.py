@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from neuron_loader.errors import InputError
+from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families import FAMILIES
-from neuron_loader.families.config import QUERY_GROWTH, normalise
+from neuron_loader.families.config import QUERY_GROWTH, SHARED_WITH_ROPE, Architecture, normalise, rope_kind
+from neuron_loader.families.family import with_one_position
 
+_FLAG = "--hf-overrides"
 _ROPES = ("rope_scaling", "rope_parameters")
 _FIELDS = (*_ROPES, "rope_theta", "max_position_embeddings")
 
@@ -20,17 +22,35 @@ def rope_fields(overrides: Mapping[str, Any], flag: str) -> dict[str, Any]:
     if other := next((name for name in fields if name not in _FIELDS), None):
         raise InputError(
             f"{flag} has {other}, and on Neuron only {', '.join(_FIELDS)} can be overridden.",
-            "Put that value in the config.json of a copy of the checkpoint, and serve that copy.",
+            "Give that value as --max-model-len."
+            if other == "max_model_len"
+            else "Put that value in the config.json of a copy of the checkpoint, and serve that copy.",
         )
     return fields
 
 
 def overridden(config: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return a normalised config with these fields in place of its own. As in vLLM, a new scaling replaces the old."""
+    family = FAMILIES[Architecture.of(config).family]
     replaced: set[str | None] = set()
     for rope in (fields[name] for name in _ROPES if name in fields):
         given = rope if isinstance(rope, dict) else {}
-        replaced |= {"rope_scaling", QUERY_GROWTH, *given}
-        if "full_attention" in given and (family := FAMILIES.get(str(config.get("model_type")))):  # by layer type
+        if "factor" in given and not (given.get("rope_type") or given.get("type")):
+            raise InputError(f"{_FLAG} has a factor but no rope_type.", 'Add one, such as "rope_type": "yarn".')
+        replaced |= {"rope_scaling", QUERY_GROWTH, *given.keys() & SHARED_WITH_ROPE}
+        if "full_attention" in given:  # by layer type
             replaced |= {"rope_theta", family.local_theta_field}
-    return normalise({name: it for name, it in config.items() if name not in replaced} | dict(fields), "--hf-overrides")
+    kept = {name: value for name, value in config.items() if name not in replaced}
+    try:
+        result = normalise(kept | with_one_position(fields), _FLAG)
+        Architecture.of(result, _FLAG)
+    except UnsupportedError:
+        raise
+    except InputError as error:  # whose remedy is for a file
+        raise InputError(error.message, f"Correct {_FLAG}.") from error
+    if rope_kind(config) == "proportional" and rope_kind(result) != "proportional":
+        raise InputError(
+            f"{_FLAG} would replace this model's proportional RoPE, and rotate what it was trained to leave still.",
+            "Leave out rope_scaling and rope_parameters.",
+        )
+    return result

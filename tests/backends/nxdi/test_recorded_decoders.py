@@ -214,3 +214,28 @@ def test_refusals(name, fields, options, named, tmp_path):
 def test_a_broken_config_is_named(name, fields, tmp_path):
     with pytest.raises(InputError, match=next(iter(fields))):
         prepare(edited(name, tmp_path, **fields))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen3-8B", "Qwen/Qwen3.5-9B"])
+def test_m_rope_in_an_override_is_left_out(name, tmp_path):
+    """Its cards give it for Qwen3-VL too, whose text model is a Qwen3. vLLM would then feed three positions a token."""
+    overrides = {"rope_scaling": YARN | {"mrope_section": [24, 20, 20], "mrope_interleaved": True}}
+    assert open_checkpoint(shelf.build(name, tmp_path), hf_overrides=overrides).config["rope_scaling"] == YARN
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "named"),
+    [
+        ("gemma4", {"rope_scaling": YARN}, "hf_overrides would replace this model's proportional RoPE"),
+        ("gemma4", {"rope_parameters": {"rope_theta": 9}}, "hf_overrides would replace this model's proportional"),
+        ("qwen3_5", {"rope_scaling": {"factor": 4}}, "hf_overrides has a factor but no rope_type"),
+        ("qwen3_5", {"rope_theta": "9"}, "hf_overrides: rope_theta .*\\sCorrect hf_overrides"),
+        ("qwen3_5", {"max_model_len": 9}, "Give that value as"),
+    ],
+)
+def test_a_harmful_or_broken_override_is_named(name, overrides, named):
+    with pytest.raises(InputError, match=named):
+        prepare(SAVES / name / "base", hf_overrides=overrides)
