@@ -38,6 +38,7 @@ def for_config_json(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return as_llama(config) | {
         "torch_dtype": config.get("torch_dtype"),
         "tokenizer_class": "PreTrainedTokenizerFast",  # or a tokenizer that names no class would be taken for Llama's
+        "transformers_version": "4.57.0",  # or transformers urges Mistral's regex on any large vocabulary
         OWN_CONFIG: config,
     }
 

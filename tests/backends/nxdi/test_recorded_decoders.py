@@ -164,6 +164,17 @@ def test_a_folder_shows_vllm_a_llama_and_us_the_model(name, tmp_path):
     assert prepare(source, out=folder).cached
 
 
+@pytest.mark.slow
+def test_transformers_4_does_not_take_a_folder_s_tokenizer_for_mistral_s(tmp_path):
+    from tokenizers import Tokenizer, models
+    from transformers import AutoTokenizer
+
+    folder = prepare(SAVES / "qwen3_5" / "base", out=tmp_path / "out").path
+    vocabulary = {str(number): number for number in range(100_001)}  # it suspects only one so large
+    Tokenizer(models.WordLevel(vocabulary, "0")).save(str(folder / "tokenizer.json"))
+    assert not hasattr(AutoTokenizer.from_pretrained(folder), "fix_mistral_regex")
+
+
 def kv_bytes(name, folder, length):
     return plan(shelf.build(name, folder), layout="nxdi", tp=2, max_num_seqs=3, max_model_len=length).kv_bytes
 
