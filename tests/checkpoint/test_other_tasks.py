@@ -33,8 +33,8 @@ def test_the_text_model_is_taken_with_a_warning(spelling, tmp_path, caplog):
 
 
 def test_a_tensor_that_is_for_neither_is_not_lost_with_the_images(tmp_path):
-    with pytest.raises(InputError, match="audio_tower"):
-        prepare(multimodal(tmp_path, more={"audio_tower.weight": np.ones(1, "f4")}))
+    with pytest.raises(InputError, match="router_head"):
+        prepare(multimodal(tmp_path, more={"router_head.weight": np.ones(1, "f4")}))
 
 
 @pytest.mark.slow
