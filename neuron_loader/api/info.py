@@ -1,5 +1,6 @@
 """`info`: what a prepared folder is, what it came from and what can serve it, from its records alone."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -76,6 +77,8 @@ class Info:
     tokenizer: Source | None
     """Set if it came from elsewhere than `source`."""
     draft: Source | None
+    hf_overrides: Mapping[str, Any] | None
+    """The fields that were put in place of those in the source's config."""
     source_hash: str | None
     """Of the contents of the source's local weights files. None for a remote source, and in older folders."""
     created: str
@@ -104,6 +107,7 @@ class Info:
             "base": self.base,
             "tokenizer": self.tokenizer,
             "draft": self.draft,
+            "overrides": self.hf_overrides and json.dumps(self.hf_overrides),
             "source hash": self.source_hash,
             "made": f"{self.created}, by {self.written_by}",
             "weights": ", ".join([*weights, format_size(self.nbytes)]),
@@ -121,6 +125,7 @@ class Info:
         return {
             "path": self.path,
             **{role: source and source._asdict() for role, source in roles.items()},
+            "hf_overrides": self.hf_overrides,
             "source_hash": self.source_hash,
             "created": self.created,
             "written_by": self.written_by,
@@ -154,6 +159,7 @@ def info(path: str | os.PathLike[str], *, progress: Progress | None = None) -> I
         base=source("base"),
         tokenizer=source("tokenizer"),
         draft=source("draft"),
+        hf_overrides=recorded.get("hf_overrides"),
         source_hash=recorded.get("contents"),
         created=_as_time(created),
         written_by=manifest.written_by,

@@ -14,6 +14,7 @@ from neuron_loader import info
 from neuron_loader.checkpoint import open_checkpoint
 from neuron_loader.cli.main import cli
 from neuron_loader.store.prepare import contents
+from tests.support import recorded
 from tests.support.checkpoints import prepare, save, weights
 from tests.support.computed import edit_json, factors, save_adapter
 from tests.support.s3 import bytes_fetched, intercepted
@@ -33,6 +34,14 @@ def test_it_says_what_a_folder_came_from_and_what_serves_it(tmp_path):
     assert json.loads(CliRunner().invoke(cli, ["info", str(folder), "--json"]).stdout) == found.to_json()
     for shown in (CliRunner().invoke(cli, ["info", str(folder)]).stdout, found._repr_html_()):
         assert all(words in shown for words in (found.source_hash, "quantised to s8", "not compiled"))
+
+
+def test_it_names_the_overrides_and_the_family_behind_a_llama_s_config(bucket):
+    source, url = recorded.SAVES / "qwen3_5" / "base", f"{bucket}/out"
+    prepare(source, out=url, layout="nxdi", hf_overrides={"text_config": {"rope_theta": 77}})
+    found = info(url)
+    assert (found.family, found.to_json()["hf_overrides"]) == ("qwen3_5_text", {"rope_theta": 77})
+    assert found.summary()["overrides"] == '{"rope_theta": 77}'
 
 
 def test_a_copy_was_made_when_its_original_was(tmp_path, bucket, monkeypatch):
