@@ -33,17 +33,17 @@ class RankAttention:
     """Whether the one matrix has each head's query, key and value together, as BLOOM's checkpoints do."""
 
     def project(self, x: Floats, widths: Sequence[int]) -> list[Floats]:
-        """Return this rank's queries, and any keys and values, each as [tokens, heads, its width in `widths`]."""
+        """Return this rank's queries, and any keys and values, each as [tokens, columns]. `widths` has a head's."""
         normed = self.norm(x) if self.norm else x
         parts = [linear(normed) for linear in self.qkv]
         if self.packed_by_head:
             by_head = parts[0].reshape(len(x), -1, 3, widths[0])
-            parts = [by_head[:, :, part] for part in range(3)]
+            parts = [by_head[:, :, part].reshape(len(x), -1) for part in range(3)]
         elif len(parts) < len(widths):
             # The output matrix takes the result of each query head. Keys and values share what is left.
-            queries, rest = np.hsplit(parts[0], [self.out.shape[1] // widths[1] * widths[0]])
+            queries, rest = np.hsplit(parts[0], [self.out.shape[1] * widths[0] // widths[1]])
             parts = [queries, *np.hsplit(rest, len(widths) - 1)]
-        return [part.reshape(len(x), -1, width) for part, width in zip(parts, widths, strict=True)]
+        return parts
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,12 @@ class Attention:
 
     def _project(self, x: Floats, tokens: Tokens, history: History) -> tuple[Floats, Floats]:
         """Add any keys and values to `history`. Return the queries, [heads, tokens, head_dim], and any gates."""
-        by_rank = zip(*(self._of_rank(rank, x) for rank in self.ranks), strict=True)
-        gates, queries, *made = (np.concatenate(parts, axis=1) for parts in by_rank)
-        rotating = [queries, *made[:1]]
-        if self.norms_across_heads:
-            rotating = [norm(part) for norm, part in zip(self.norms_across_heads, rotating, strict=True)]
+        size = self.head_dim
+        widths = [2 * size if self.is_gated and letter == "q" else size for letter in self.projections]
+        by_rank = zip(*(rank.project(x, widths) for rank in self.ranks), strict=True)
+        queries, *made = (np.hstack(it).reshape(len(x), -1, width) for it, width in zip(by_rank, widths, strict=True))
+        gates = queries[..., size:]
+        rotating = [self._normed(index, part) for index, part in enumerate([queries[..., :size], *made[:1]])]
         positions, queries = tokens.positions[tokens.cached :], rotating[0]
         if self.rotary:
             self.rotary.turn(positions, *rotating)
@@ -124,20 +125,20 @@ class Attention:
             queries *= 1 + rate * np.log1p(positions[:, None, None] // length)
         queries *= np.float32(self.scale or self.head_dim**-0.5)
         if made:
-            history.extend(rotating[1].swapaxes(0, 1), made[1].swapaxes(0, 1))
+            values = made[-1]
+            if self.values_epsilon:
+                values = rms_norm(values, np.ones(size, np.float32), self.values_epsilon)
+            history.extend(rotating[1].swapaxes(0, 1), values.swapaxes(0, 1))
         return queries.swapaxes(0, 1), gates
 
-    def _of_rank(self, rank: RankAttention, x: Floats) -> list[Floats]:
-        """Return one rank's gates, which may be empty, its queries, and any keys and values, after their norms."""
-        size = self.head_dim
-        widths = [2 * size if self.is_gated and letter == "q" else size for letter in self.projections]
-        queries, *made = rank.project(x, widths)
-        parts = [queries[..., :size], *made[:1], *made[-1:]]
-        for index, norm in enumerate(rank.head_norms):
-            parts[index] = norm(parts[index])
-        if made and self.values_epsilon:
-            parts[2] = rms_norm(parts[2], np.ones(size, np.float32), self.values_epsilon)
-        return [queries[..., size:], *parts]
+    def _normed(self, index: int, x: Floats) -> Floats:
+        """Return the queries, for an `index` of 0, or the keys, after any norms. Each rank norms its own heads."""
+        if self.norms_across_heads:
+            return self.norms_across_heads[index](x)
+        if not self.ranks[0].head_norms:
+            return x.copy() if self.projections == "qk" else x  # where the values are this array too
+        shares = zip(self.ranks, np.split(x, len(self.ranks), axis=1), strict=True)
+        return np.concatenate([rank.head_norms[index](share) for rank, share in shares], axis=1)
 
     def _attend(self, queries: Floats, keys: Floats, values: Floats, tokens: Tokens) -> Floats:
         """Return [tokens, heads * head_dim]."""
