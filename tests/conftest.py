@@ -2,6 +2,7 @@ import logging
 import os
 import re
 import signal
+import sys
 import uuid
 
 import pytest
@@ -62,6 +63,17 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NEURON_LOADER_CACHE", str(cache))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     return cache
+
+
+@pytest.fixture(autouse=True)
+def no_lasting_double():
+    """Forget any stand-in for a library that a test imported, or later tests would take that library for installed."""
+    before = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - before:
+        file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
+        if re.search(r"/tests/doubles/\w+/(site|library)/", file):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")
