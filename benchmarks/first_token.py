@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -32,6 +32,7 @@ from neuron_loader.host.instances import find_instance
 from neuron_loader.units import GiB, MiB
 from tests.doubles import nxd, tnx
 
+SMALL_HOST = 12 * GiB
 OURS = """
 import sys, neuron_loader
 from benchmarks.peers.nxdi_start import first_token
@@ -93,6 +94,14 @@ def run(environment, host, name, *arguments):
     print(f"| {name} | {seconds:.0f} | {cpu:.0f} | {peak // MiB} | {read:.1f} | {written:.1f} |", flush=True)
 
 
+@contextmanager
+def only_available(nbytes):
+    """Hold the rest of the memory meanwhile, so that the page cache is too small for the weights."""
+    held = b"\1" * max(0, psutil.virtual_memory().available - nbytes)
+    yield
+    del held
+
+
 def ours(start, host, bucket):
     start("First start: neuron-loader", "-c", OURS, "s3://bucket/checkpoint")
     [folder] = host.glob("NEURON_LOADER_CACHE/weights/*")
@@ -101,6 +110,11 @@ def ours(start, host, bucket):
     start("Floor: compiling alone", "-m", "neuron_loader", "compile", folder, "--for-vllm=none")
     evict(folder)
     start("Floor: a later start from the disk", "-c", OURS, folder)
+    evict(folder)
+    for file in folder.glob("weights/*"):
+        file.touch()  # as in a new container, whose files must be checked
+    with only_available(SMALL_HOST):
+        start("A new container, with 12 GiB of memory free", "-c", OURS, folder)
     for link in folder.glob("graphs/*/weights"):
         link.unlink()
     folder.rename(bucket / "prepared")
