@@ -62,8 +62,9 @@ def windows(tensor: SourceTensor, rows: range, size: int, path: Path, offset: in
 def mapped(path: Path, offset: int, size: int, name: str) -> memoryview:
     """Return a short byte range of a file, with no copy. It is unmapped once nothing refers to it."""
     skew = offset % HUGE_PAGE
-    view = memoryview(_map(path, offset - skew, skew + size, name))[skew : skew + size]
-    if not populate(np.frombuffer(view, np.uint8).ctypes.data, size):
+    memory = _map(path, offset - skew, skew + size, name)
+    view = memoryview(memory)[skew : skew + size]
+    if not populate(np.frombuffer(view, np.uint8).ctypes.data, size) or memory.size() < offset + size:
         raise SourceChangedError(name, _SHRANK)
     return view
 
