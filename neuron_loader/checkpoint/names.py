@@ -11,7 +11,7 @@ from typing import Any
 
 from neuron_loader.checkpoint.types import Checkpoint, SourceTensor
 from neuron_loader.families import FAMILIES
-from neuron_loader.families.family import Family, with_one_position
+from neuron_loader.families.family import ROPE_FIELDS, Family, with_one_position
 from neuron_loader.io import limits
 
 # Each is cut out wherever it makes up whole parts of a name.
@@ -165,7 +165,7 @@ def _text_config(config: Mapping[str, Any], stores_head: bool) -> dict[str, Any]
 def _as_plain_qwen(inner: Mapping[str, Any], plain: Mapping[str, Any]) -> dict[str, Any]:
     """Return a Qwen VL model's text config as its plain family's. `plain` has that, and the defaults that differ."""
     config = with_one_position({**plain, **inner, "model_type": plain["model_type"]})
-    ropes = (config.get(field) for field in ("rope_scaling", "rope_parameters"))
+    ropes = (config.get(field) for field in ROPE_FIELDS)
     if "rope_theta" not in inner and any(isinstance(rope, dict) and "rope_theta" in rope for rope in ropes):
         del config["rope_theta"]
     return config

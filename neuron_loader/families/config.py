@@ -9,7 +9,7 @@ from typing import Any
 
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families import FAMILIES
-from neuron_loader.families.family import Family
+from neuron_loader.families.family import ROPE_FIELDS, Family
 from neuron_loader.families.layers import LayerShape
 
 QUERY_GROWTH = "neuron_loader_query_growth"
@@ -101,7 +101,7 @@ def _respell_query_growth(config: dict[str, Any], rate_field: str, name: str) ->
 
 def _respell_rope(config: dict[str, Any], name: str) -> None:
     """Join rope_scaling and rope_parameters. Guides have people add the first to a config that has the second."""
-    scaling, parameters = (_pop_rope(config, field, name) for field in ("rope_scaling", "rope_parameters"))
+    scaling, parameters = (_pop_rope(config, field, name) for field in ROPE_FIELDS)
     if parameters.get("rope_type") == "default":
         del parameters["rope_type"]
     rope = {**scaling, **parameters}

@@ -11,6 +11,9 @@ ChooseLayers = Callable[[Mapping[str, Any], int], Sequence[int]]
 
 Part = Literal["qkv", "out", "mlp", "norm"]
 
+ROPE_FIELDS = "rope_scaling", "rope_parameters"
+"""Where a config has its RoPE's parameters, as transformers 4 and 5 save them."""
+
 
 def local_but_every(
     period: int, period_field: str | None = None, local_type: str = "sliding_attention"
@@ -40,7 +43,7 @@ def whole_number(config: Mapping[str, Any], name: str, default: int | None = Non
 
 def with_one_position(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config without Qwen's M-RoPE. That gives a token three positions, which in text are all equal."""
-    ropes = {name: rope for name in ("rope_scaling", "rope_parameters") if isinstance(rope := config.get(name), dict)}
+    ropes = {name: rope for name in ROPE_FIELDS if isinstance(rope := config.get(name), dict)}
     return dict(config) | {
         name: {key: value for key, value in rope.items() if "mrope" not in key and value != "mrope"}
         for name, rope in ropes.items()

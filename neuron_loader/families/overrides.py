@@ -6,11 +6,10 @@ from typing import Any
 from neuron_loader.errors import InputError, UnsupportedError
 from neuron_loader.families import FAMILIES
 from neuron_loader.families.config import QUERY_GROWTH, SHARED_WITH_ROPE, Architecture, normalise, rope_kind
-from neuron_loader.families.family import with_one_position
+from neuron_loader.families.family import ROPE_FIELDS, with_one_position
 
 _FLAG = "--hf-overrides"
-_ROPES = ("rope_scaling", "rope_parameters")
-_FIELDS = (*_ROPES, "rope_theta", "max_position_embeddings")
+_FIELDS = (*ROPE_FIELDS, "rope_theta", "max_position_embeddings")
 
 
 def rope_fields(overrides: Mapping[str, Any], flag: str) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def overridden(config: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str
     """Return a normalised config with these fields in place of its own. As in vLLM, a new scaling replaces the old."""
     family = FAMILIES[Architecture.of(config).family]
     replaced: set[str | None] = set()
-    for rope in (fields[name] for name in _ROPES if name in fields):
+    for rope in (fields[name] for name in ROPE_FIELDS if name in fields):
         given = rope if isinstance(rope, dict) else {}
         if "factor" in given and not (given.get("rope_type") or given.get("type")):
             raise InputError(f"{_FLAG} has a factor but no rope_type.", 'Add one, such as "rope_type": "yarn".')

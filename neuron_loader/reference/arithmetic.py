@@ -65,6 +65,11 @@ def activate(x: Floats, activation: Callable[[Floats], Floats], factors: Floats 
         x[rows] = activated if factors is None else activated * factors[rows]
 
 
+def sigmoid(x: Floats) -> Floats:
+    """Return 1 / (1 + exp(-x)), in a way that cannot overflow."""
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
 def silu(x: Floats) -> Floats:
     """Return x times its sigmoid."""
     return _times_sigmoid(x, -x)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuron_loader.errors import NeuronLoaderError
-from neuron_loader.reference.arithmetic import rms_norm, softmax
+from neuron_loader.reference.arithmetic import rms_norm, sigmoid, softmax
 from neuron_loader.reference.history import History
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.parts import Integers, Norm, NormAcrossRanks, soft_capped, total
@@ -105,7 +105,7 @@ class Attention:
         queries, gates = self._project(x, tokens, history)
         context = self._attend(queries, *history.keys_and_values, tokens)
         if self.is_gated:
-            context *= np.exp(-np.logaddexp(0, -gates.reshape(context.shape)))
+            context *= sigmoid(gates.reshape(context.shape))
         width = context.shape[1] // len(self.ranks)
         return total(rank.out(context[:, at * width : (at + 1) * width]) for at, rank in enumerate(self.ranks))
 

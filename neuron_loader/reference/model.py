@@ -114,8 +114,7 @@ class Model:
         if self.positions:
             x += self.positions(tokens.positions[tokens.cached :] + self.recipe.family.unused_positions)
         own = self.per_layer(tokens.ids, x) if self.per_layer else np.empty((len(x), len(self.layers), 0), np.float32)
-        lenders = {shape.keys_from for shape in self.recipe.shapes}
-        kept = dict(enumerate(histories)) or {index: History() for index in lenders if index is not None}
+        kept = dict(enumerate(histories)) or {index: History() for index in self.recipe.lending_layers}
         for index, (layer, shape) in enumerate(zip(self.layers, self.recipe.shapes, strict=True)):
             history = kept.get(index if shape.keys_from is None else shape.keys_from)
             layer.add_to(x, tokens, history or History(), own[:, index])

@@ -1,7 +1,7 @@
 """What the model needs from config.json: the numbers and functions that no tensor's shape gives away."""
 
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,7 @@ class Recipe:
     views: Sequence[tuple[Rotary | None, int | None]]
     """For each layer, its rotary embedding and its window, either of which it may lack."""
     shapes: Sequence[LayerShape]
+    lending_layers: Collection[int]
     per_layer_width: int
     experts_per_token: int
     dense_layers: Container[int]
@@ -86,6 +87,7 @@ class Recipe:
                 for rope, layer in zip(traits.ropes, shape.shapes, strict=True)
             ],
             shapes=shape.shapes,
+            lending_layers=shape.lending_layers,
             per_layer_width=shape.per_layer_width,
             experts_per_token=config["num_experts_per_tok"] if shape.experts else 0,
             dense_layers=shape.dense_layers,

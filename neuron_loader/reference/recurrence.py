@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from neuron_loader.checkpoint.types import SourceTensor
-from neuron_loader.reference.arithmetic import silu
+from neuron_loader.reference.arithmetic import sigmoid, silu
 from neuron_loader.reference.history import Carried, History
 from neuron_loader.reference.linear import Linear
 from neuron_loader.reference.parts import Norm, total
@@ -36,7 +36,7 @@ class RankRecurrence:
         """Return this rank's share of the result, and what it carries after the last token."""
         x, taps = self.norm(x), read_vector(self.taps).reshape(self.taps.shape)
         inputs, (strengths, decays) = self.qkv(x), np.hsplit(np.hstack([linear(x) for linear in self.rates]), 2)
-        strengths = np.exp(-np.logaddexp(0, -strengths))
+        strengths = sigmoid(strengths)
         softplus = np.logaddexp(0, decays + read_vector(self.decay_bias))
         decays = np.exp(-np.exp(read_vector(self.decay_log_rate)) * softplus)
 

@@ -27,7 +27,6 @@ from neuron_loader.units import HUGE_PAGE, round_up
 
 Windows = Generator[tuple[range, Array], None, None]
 
-_SHRANK = "shrank, or its disk failed, while it was being read"
 _LINE_ROWS = 64  # so many rows of any type transpose into whole cache lines, which are the fastest to write
 
 
@@ -52,8 +51,7 @@ def windows(tensor: SourceTensor, rows: range, size: int, path: Path, offset: in
             if behind := (skew + start) // HUGE_PAGE * HUGE_PAGE:
                 dropped = max(0, behind - round_up(size, HUGE_PAGE) - 2 * HUGE_PAGE)
                 memory.madvise(mmap.MADV_DONTNEED, dropped, behind - dropped)
-            if not populate(array.ctypes.data + start, tensor.rows(window).extent) or memory.size() < end:
-                raise SourceChangedError(tensor.source.name, _SHRANK)
+            _require_pages(memory, array.ctypes.data + start, tensor.rows(window).extent, end, tensor.source.name)
             yield window, array[top : top + height]
     finally:
         memory.madvise(mmap.MADV_DONTNEED)  # the mapping itself goes with the last view of it
@@ -64,9 +62,14 @@ def mapped(path: Path, offset: int, size: int, name: str) -> memoryview:
     skew = offset % HUGE_PAGE
     memory = _map(path, offset - skew, skew + size, name)
     view = memoryview(memory)[skew : skew + size]
-    if not populate(np.frombuffer(view, np.uint8).ctypes.data, size) or memory.size() < offset + size:
-        raise SourceChangedError(name, _SHRANK)
+    _require_pages(memory, np.frombuffer(view, np.uint8).ctypes.data, size, offset + size, name)
     return view
+
+
+def _require_pages(memory: mmap.mmap, address: int, size: int, file_size: int, name: str) -> None:
+    """Have the kernel map these bytes now, and make sure that their file is still at least `file_size` long."""
+    if not populate(address, size) or memory.size() < file_size:
+        raise SourceChangedError(name, "shrank, or its disk failed, while it was being read")
 
 
 def _map(path: Path, offset: int, size: int, name: str) -> mmap.mmap:

@@ -120,7 +120,7 @@ class Tnx(Backend):
         self, model: Architecture, settings: Settings, weights: Weights, parameters: int, kv_bytes: int
     ) -> HostMemory:
         """Return the host memory that each stage is likely to take, our way and the library's own."""
-        table, width = model.vocab * model.hidden, 4 if settings.dtype == "f32" else 2
+        table, width = model.vocab * model.hidden, settings.value_bytes
         layer = weights.device_bytes_per_rank * settings.tp / model.layers
         # An ordinary load peaks with the embedding in float32, and either three copies of the head or a layer's work.
         stock_load = IMPORTS + 4 * table + max(3 * width * table, int(1.5 * layer))
